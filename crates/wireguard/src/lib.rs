@@ -1,19 +1,20 @@
 //! A userspace WireGuard engine with TUN and UDP offloads.
+//!
+//! [`Engine::start`] makes a device that `wg` and wireguard-control configure like any other. The cryptography and
+//! the timers are gotatun's. Around them:
+//!
+//! - `protocol`: peers, allowed IPs, roaming and cookies, with no I/O;
+//! - `offload`: cutting the kernel's 64 KiB packets into segments and joining them again, with no I/O;
+//! - `uapi`: the configuration protocol and its socket;
+//! - `host`: the TUN device and the UDP sockets;
+//! - `workers`: the threads that join these.
 
-/// A running WireGuard device.
-pub struct Engine(());
+mod arena;
+mod engine;
+mod host;
+mod offload;
+mod protocol;
+mod uapi;
+mod workers;
 
-/// Why an engine did not start.
-#[derive(Debug, thiserror::Error)]
-#[error("the engine is not built yet")]
-pub struct Error;
-
-impl Engine {
-    pub fn start(_name: &str) -> Result<Engine, Error> {
-        Err(Error)
-    }
-
-    pub fn is_running(&self) -> bool {
-        false
-    }
-}
+pub use engine::{Engine, Error};

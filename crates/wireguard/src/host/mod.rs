@@ -1,0 +1,11 @@
+//! The kernel's side of the engine: the TUN device, the UDP sockets, and waiting for them.
+
+mod socket;
+mod tun;
+mod underlay;
+mod wait;
+
+pub use socket::MAX_DATAGRAM;
+pub use tun::Tun;
+pub use underlay::Underlay;
+pub use wait::{Flag, wait, wait_readable};

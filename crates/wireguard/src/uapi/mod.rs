@@ -1,0 +1,11 @@
+//! WireGuard's cross-platform configuration protocol: <https://www.wireguard.com/xplatform/>.
+
+mod reply;
+mod request;
+mod server;
+mod socket_file;
+
+pub use reply::{describe, reply};
+pub use request::{Request, parse};
+pub use server::serve;
+pub use socket_file::SocketFile;
