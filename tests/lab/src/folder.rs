@@ -5,9 +5,13 @@
 //! | `owner` | locked for as long as the process that made the network uses it |
 //! | `kept` | the network outlives its owner |
 //! | `machines/NAME/` | the disk, logs, PID 1 and cgroups of a node or control plane |
+//! | `boot/`, `images/`, `pki/`, `guests/`, `kubeconfig` | what a lab's machines and users read |
+//! | `scratch/` | the user's files |
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -24,7 +28,10 @@ impl Folder {
     pub fn create() -> Result<(Self, File)> {
         let parent = Self::parent();
         fs::create_dir_all(&parent).with_context(|| format!("cannot make {}", parent.display()))?;
-        let folder = Self(tempfile::Builder::new().prefix("").tempdir_in(parent)?.keep());
+        let private = Permissions::from_mode(0o700);
+        let folder = Self(
+            tempfile::Builder::new().prefix("").permissions(private).tempdir_in(parent)?.keep(),
+        );
         // The file gets its name once it is locked, or another process could take the folder for abandoned.
         let owner = tempfile::NamedTempFile::new_in(folder.path())?;
         owner.as_file().lock()?;
@@ -41,19 +48,36 @@ impl Folder {
         &self.0
     }
 
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.0.join("kubeconfig")
+    }
+
     pub fn machine(&self, name: &str) -> PathBuf {
         self.0.join("machines").join(name)
     }
 
-    /// A handle on the host of this name, whether it exists yet or not.
+    pub fn script(&self, name: &str) -> PathBuf {
+        self.0.join("boot").join(name)
+    }
+
+    /// A handle on the bare host of this name, whether it exists yet or not.
     pub fn host(&self, name: &str) -> Host {
         let id = self.0.file_name().unwrap_or_default().display();
-        let host = Host::new(name, format!("tombolo-{id}-{name}"));
-        if self.machine(name).exists() {
-            host.with_pid_file(self.machine(name).join("pid"))
-        } else {
-            host
-        }
+        Host::new(name, format!("tombolo-{id}-{name}"))
+    }
+
+    /// A handle on the node or control plane of this name.
+    pub fn machine_host(&self, name: &str) -> Host {
+        self.host(name).with_pid_file(self.machine(name).join("pid"))
+    }
+
+    /// The names of the nodes and control planes, including those that are off.
+    pub fn machine_names(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.0.join("machines")).into_iter().flatten().flatten();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.file_name().display().to_string()).collect();
+        names.sort();
+        names
     }
 
     /// Kills a host's processes, and deletes its namespace and cgroups.
@@ -72,7 +96,7 @@ impl Folder {
     }
 
     /// A command that waits until the owner lets go or dies, and then removes the network unless it is kept.
-    pub fn janitor(&self) -> std::process::Command {
+    pub fn janitor(&self) -> Command {
         // In a session of its own, it is spared by the Ctrl-C that ends the owner.
         let mut command = local("setsid");
         command

@@ -1,21 +1,38 @@
 //! Real Kubernetes clusters in namespaces, for tests, benchmarks and the demo. See `docs/lab.md`.
-
-#![allow(dead_code)]
+//!
+//! A [`Network`] is bare hosts and cables. A [`Lab`] is whole clusters around a WAN.
 
 mod capture;
+mod client;
+mod cluster;
 mod command;
 mod folder;
 mod host;
+mod images;
+mod kept;
+mod lab;
+mod machine;
 mod network;
 mod process;
+mod site;
+mod spec;
 pub mod tools;
 mod wait;
+
+use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
 
 pub use crate::capture::Capture;
+pub use crate::cluster::{Cluster, Guest, GuestSpec, Pod};
 pub use crate::command::Run;
 pub use crate::host::Host;
+pub use crate::kept::KeptLab;
+pub use crate::lab::Lab;
 pub use crate::network::Network;
 pub use crate::process::Process;
+pub use crate::spec::{ClusterSpec, ProxyMode};
 pub use crate::wait::{in_parallel, wait_for};
+
+/// How long the lab waits for any one thing. A busy machine must not fail a test.
+const PATIENCE: Duration = Duration::from_secs(180);

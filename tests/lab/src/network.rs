@@ -1,19 +1,20 @@
 //! Hosts and cables.
 
-use std::fs::File;
-use std::path::Path;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Host;
 use crate::command::{Run, local};
 use crate::folder::Folder;
+use crate::{Host, in_parallel};
 
 /// A set of hosts with no way out. They and their processes go when this is dropped, or when this process dies.
 #[derive(Debug)]
 pub struct Network {
     folder: Folder,
+    scratch: PathBuf,
     owner: File,
     janitor: Child,
 }
@@ -25,15 +26,25 @@ impl Network {
             nix::unistd::geteuid().is_root(),
             "the lab makes network namespaces, so it must run as root"
         );
-        for folder in Folder::all() {
-            if let Err(error) = folder.remove_if_abandoned() {
-                eprintln!("lab: {error:#}");
-            }
+        if let Err(error) = Self::remove_abandoned() {
+            eprintln!("lab: {error:#}");
         }
         let (folder, owner) = Folder::create()?;
+        let scratch = folder.path().join("scratch");
+        fs::create_dir(&scratch)?;
         let mut janitor = folder.janitor();
         janitor.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(Self { folder, owner, janitor: janitor.spawn().context("cannot start setsid")? })
+        Ok(Self {
+            folder,
+            scratch,
+            owner,
+            janitor: janitor.spawn().context("cannot start setsid")?,
+        })
+    }
+
+    /// Removes the networks whose owners have died, except a kept lab.
+    pub fn remove_abandoned() -> Result<()> {
+        in_parallel(Folder::all(), |folder| folder.remove_if_abandoned()).map(drop)
     }
 
     /// Adds a bare network namespace, with only its loopback device. It shares this machine's files.
@@ -50,7 +61,7 @@ impl Network {
 
     /// A folder for scratch files, which goes with the network.
     pub fn dir(&self) -> &Path {
-        self.folder.path()
+        &self.scratch
     }
 
     pub(crate) fn folder(&self) -> &Folder {

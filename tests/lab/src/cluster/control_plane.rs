@@ -1,0 +1,96 @@
+//! etcd, the API server, the controller manager and the scheduler, as plain processes on one machine.
+
+use anyhow::Result;
+
+use super::Cluster;
+
+pub(super) const API_SERVER: &str = "kube-apiserver";
+const API_CLIENTS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
+const ETCD_URL: &str = "http://127.0.0.1:2379";
+
+impl Cluster {
+    /// Returns once the API server is ready.
+    pub(super) fn start_control_plane(&self) -> Result<()> {
+        self.issue_control_plane_certificates()?;
+        self.control_plane.create_disk(&self.site)?;
+        self.add_control_plane_services()?;
+        // They would back off if they started before the API server.
+        API_CLIENTS.iter().try_for_each(|service| self.control_plane.hold(service))?;
+        self.site.plug_in(self.control_plane.host())?;
+        self.control_plane.boot()?;
+        self.wait_for_api_server()?;
+        API_CLIENTS.iter().try_for_each(|service| self.control_plane.release(service))
+    }
+
+    pub(super) fn wait_for_api_server(&self) -> Result<()> {
+        self.control_plane.wait_for_health(API_SERVER, "https://127.0.0.1:6443/readyz")
+    }
+
+    /// No pod can be made before its namespace has a service account.
+    pub(super) fn wait_for_controllers(&self) -> Result<()> {
+        let default_account = || self.get("/api/v1/namespaces/default/serviceaccounts/default");
+        self.control_plane.wait_for_service("kube-controller-manager", default_account)
+    }
+
+    fn issue_control_plane_certificates(&self) -> Result<()> {
+        let names = format!(
+            "IP:{},IP:{},DNS:kubernetes,DNS:kubernetes.default,DNS:kubernetes.default.svc,\
+             DNS:kubernetes.default.svc.cluster.local",
+            self.control_plane.host().address(),
+            self.ranges.api_address()
+        );
+        self.pki.issue(API_SERVER, "/CN=kube-apiserver", Some(&names))?;
+        self.pki.issue("admin", "/O=system:masters/CN=admin", None)?;
+        API_CLIENTS
+            .iter()
+            .try_for_each(|name| self.pki.issue(name, &format!("/CN=system:{name}"), None))
+    }
+
+    fn add_control_plane_services(&self) -> Result<()> {
+        let add = |name, flags: String| {
+            self.control_plane.add_service(name, self.pki.dir(), &format!("{name} {flags}"))
+        };
+        let (name, address) = (self.name(), self.control_plane.host().address());
+        let (pods, services, node_prefix) =
+            (self.ranges.pods, self.ranges.services, self.ranges.node_prefix());
+        let version = if self.spec.service_cidr_api { "" } else { "--emulated-version=1.32" };
+
+        add(
+            "etcd",
+            format!(
+                "--data-dir=/var/lib/etcd --unsafe-no-fsync --logger=zap \
+                 --listen-client-urls={ETCD_URL} --advertise-client-urls={ETCD_URL}"
+            ),
+        )?;
+        add(
+            API_SERVER,
+            format!(
+                "{version} --etcd-servers={ETCD_URL} --advertise-address={address} \
+                 --service-cluster-ip-range={services} --allow-privileged --profiling=false \
+                 --tls-cert-file={API_SERVER}.crt --tls-private-key-file={API_SERVER}.key --client-ca-file=ca.crt \
+                 --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
+                 --service-account-issuer=https://kubernetes.default.svc.cluster.local \
+                 --service-account-key-file=tokens.key --service-account-signing-key-file=tokens.key \
+                 --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key \
+                 --kubelet-certificate-authority=ca.crt --kubelet-preferred-address-types=InternalIP"
+            ),
+        )?;
+        add(
+            "kube-controller-manager",
+            format!(
+                "{version} --kubeconfig=kube-controller-manager.conf --leader-elect=false --secure-port=0 \
+                 --kube-api-qps=200 --kube-api-burst=400 --cluster-name={name} \
+                 --use-service-account-credentials --service-account-private-key-file=tokens.key \
+                 --root-ca-file=ca.crt --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
+                 --allocate-node-cidrs --cluster-cidr={pods} --node-cidr-mask-size={node_prefix} \
+                 --service-cluster-ip-range={services} --flex-volume-plugin-dir=/var/lib/flexvolume"
+            ),
+        )?;
+        add(
+            "kube-scheduler",
+            format!(
+                "{version} --kubeconfig=kube-scheduler.conf --leader-elect=false --secure-port=0"
+            ),
+        )
+    }
+}

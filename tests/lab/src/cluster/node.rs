@@ -1,0 +1,166 @@
+//! A node's life: its disk, its boot and its place in the cluster.
+
+use std::sync::{MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use ipnetwork::Ipv4Network;
+use serde_json::json;
+
+use super::{CONTROL_PLANE_BYTE, Cluster, MAX_NODES, flannel};
+use crate::machine::Machine;
+use crate::site::sysctl;
+use crate::{Host, images};
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    pub number: usize,
+    pub machine: Machine,
+    pub subnet: Ipv4Network,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Nodes {
+    pub present: Vec<Node>,
+    /// Numbers are not used twice.
+    last_number: usize,
+}
+
+const API_CLIENTS: [&str; 2] = ["kubelet", "kube-proxy"];
+
+impl Node {
+    pub fn host(&self) -> &Host {
+        self.machine.host()
+    }
+}
+
+impl Cluster {
+    /// Adds a node with the next number, and waits until it is ready.
+    pub fn add_node(&self) -> Result<Host> {
+        // Node objects that are not the lab's, such as a guest's, hold subnets too.
+        let taken = self.kubectl(&["get", "nodes", "-o", "jsonpath={.items[*].spec.podCIDR}"])?;
+        let node = self.plan_node(
+            &taken.split_whitespace().filter_map(|text| text.parse().ok()).collect::<Vec<_>>(),
+        )?;
+        self.create_node(&node)?;
+        self.register_nodes(std::slice::from_ref(&node))?;
+        self.wait_for_node(&node)?;
+        Ok(node.host().clone())
+    }
+
+    /// Powers a node off for good, and deletes its Node object and its pods.
+    pub fn remove_node(&self, number: usize) -> Result<()> {
+        let node = self.find_node(number)?;
+        if node.machine.is_on() {
+            self.power_off(number)?;
+        }
+        let mut nodes = self.lock_nodes();
+        nodes.present.retain(|other| other.number != number);
+        for other in nodes.present.iter().filter(|other| other.machine.is_on()) {
+            flannel::remove_peer(other, &node)?;
+        }
+        drop(nodes);
+        let name = node.host().name();
+        self.kubectl(&["delete", "node", name, "--ignore-not-found"])?;
+        // Kubernetes would do the same, but only after a minute.
+        let on_node = format!("--field-selector=spec.nodeName={name}");
+        self.kubectl(&["delete", "pods", "--all-namespaces", &on_node, "--force", "--wait=false"])
+            .map(drop)
+    }
+
+    pub(super) fn lock_nodes(&self) -> MutexGuard<'_, Nodes> {
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn find_node(&self, number: usize) -> Result<Node> {
+        let node = self.lock_nodes().present.iter().find(|node| node.number == number).cloned();
+        node.with_context(|| format!("{} has no node {number}", self.name()))
+    }
+
+    /// Gives a new node its number, address and pod subnet.
+    pub(super) fn plan_node(&self, taken: &[Ipv4Network]) -> Result<Node> {
+        let mut nodes = self.lock_nodes();
+        let number = nodes.last_number + 1;
+        ensure!(number <= MAX_NODES, "a cluster has room for {MAX_NODES} nodes");
+        let is_free = |subnet: &_| {
+            !taken.contains(subnet) && nodes.present.iter().all(|node| node.subnet != *subnet)
+        };
+        let subnet = self
+            .ranges
+            .node_subnets()
+            .find(is_free)
+            .context("the pod range has no room for another node")?;
+        let address = self.site.lan_address(CONTROL_PLANE_BYTE + u8::try_from(number)?);
+        let machine = Machine::new(&self.folder, &format!("{}-{number}", self.name()), address);
+        let node = Node { number, machine, subnet };
+        nodes.last_number = number;
+        nodes.present.push(node.clone());
+        Ok(node)
+    }
+
+    /// Does all that needs no API server.
+    pub(super) fn create_node(&self, node: &Node) -> Result<()> {
+        node.machine.create_disk(&self.site)?;
+        self.configure_node(node)?;
+        API_CLIENTS.iter().try_for_each(|service| node.machine.hold(service))?;
+        self.boot_node(node)
+    }
+
+    pub(super) fn boot_node(&self, node: &Node) -> Result<()> {
+        let host = node.host();
+        self.site.plug_in(host)?;
+        sysctl(
+            host,
+            &[
+                "net.bridge.bridge-nf-call-iptables=1",
+                // Hash on addresses, protocol and ports. Policy 1 would reuse a hash that came along the veth.
+                "net.ipv4.fib_multipath_hash_fields=0x37",
+                "net.ipv4.fib_multipath_hash_policy=3",
+                // Nodes share a kernel, and with one seed all of them would make the same choices.
+                &format!("net.ipv4.fib_multipath_hash_seed={}", host.address().to_bits()),
+            ],
+        )?;
+        flannel::set_up(node, self.ranges.pods)?;
+        node.machine.boot()?;
+        for peer in self.lock_nodes().present.iter().filter(|peer| peer.number != node.number) {
+            flannel::add_peer(node, peer)?;
+            if peer.machine.is_on() {
+                flannel::add_peer(peer, node)?;
+            }
+        }
+        node.machine.wait_for_service("containerd", || {
+            host.sh("test -S /run/containerd/containerd.sock")
+        })?;
+        images::catch_up(&self.folder, host)
+    }
+
+    /// Makes the Node objects with their subnets already set, then lets the kubelets claim them.
+    pub(super) fn register_nodes(&self, nodes: &[Node]) -> Result<()> {
+        let object = |node: &Node| {
+            let (name, subnet) = (node.host().name(), node.subnet.to_string());
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": {"podCIDR": subnet}})
+        };
+        let items: Vec<_> = nodes.iter().map(object).collect();
+        self.create(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())?;
+        nodes.iter().try_for_each(|node| {
+            API_CLIENTS.iter().try_for_each(|service| node.machine.release(service))
+        })
+    }
+
+    pub(super) fn wait_for_node(&self, node: &Node) -> Result<()> {
+        node.machine.wait_for_health("kube-proxy", "http://127.0.0.1:10256/healthz")?;
+        node.machine.wait_for_service("kubelet", || {
+            let object = self.get(&format!("/api/v1/nodes/{}", node.host().name()))?;
+            ensure!(
+                super::is_ready(&object),
+                "it is not ready: {}",
+                object["status"]["conditions"]
+            );
+            ensure!(
+                object["spec"]["taints"].is_null(),
+                "it is tainted: {}",
+                object["spec"]["taints"]
+            );
+            Ok(())
+        })
+    }
+}
