@@ -18,3 +18,15 @@ mod uapi;
 mod workers;
 
 pub use engine::{Engine, Error};
+
+/// The same cases on every run, so that a failure can be repeated.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(51820);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

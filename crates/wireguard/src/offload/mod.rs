@@ -2,6 +2,8 @@
 
 mod join;
 mod split;
+#[cfg(test)]
+mod tests;
 
 pub use join::Frame;
 pub use split::split;

@@ -32,7 +32,7 @@ pub const LOAD_THRESHOLD: u32 = 1000;
 pub const HOST_LIMIT: u32 = 20;
 
 /// Messages a second beyond which all are dropped, because the limiter keeps each source in memory for a second.
-const CEILING: u32 = 25_000;
+pub const CEILING: u32 = 25_000;
 
 const SECOND: Duration = Duration::from_secs(1);
 

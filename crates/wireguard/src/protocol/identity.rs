@@ -40,7 +40,7 @@ pub struct EarlyInitiation {
     pub arrived: Instant,
 }
 
-const MAX_EARLY: usize = 512;
+pub const MAX_EARLY: usize = 512;
 
 /// By then the sender has moved on to its next initiation.
 const EARLY_LIFETIME: Duration = Duration::from_secs(5);

@@ -8,6 +8,8 @@ mod ip;
 mod peer;
 mod routes;
 mod staged;
+#[cfg(test)]
+mod tests;
 
 use std::net::{IpAddr, SocketAddr};
 

@@ -4,6 +4,8 @@ mod reply;
 mod request;
 mod server;
 mod socket_file;
+#[cfg(test)]
+mod tests;
 
 pub use reply::{describe, reply};
 pub use request::{Request, parse};
