@@ -34,6 +34,11 @@ impl Lab {
     pub fn start(specs: &[ClusterSpec]) -> Result<Self> {
         check_names(specs)?;
         tools::file("images/coredns.tar")?;
+        let has_bridge_filter = Path::new("/proc/sys/net/bridge").exists();
+        ensure!(
+            has_bridge_filter,
+            "Services need the kernel module br_netfilter: run `scripts/tools`"
+        );
         while let Some(kept) = KeptLab::find() {
             eprintln!("lab: removing the lab that an earlier run kept");
             kept.remove()?;
