@@ -28,8 +28,8 @@ const REQUIRED_RATIO: f64 = 1.5;
 
 #[derive(Parser)]
 struct Options {
-    /// Rounds to run; each takes about 20 s
-    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..))]
+    /// Rounds to run; each takes about 17 s
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// Seconds for each measurement
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]

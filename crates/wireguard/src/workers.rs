@@ -31,6 +31,9 @@ pub const HANDSHAKE_QUEUE: usize = 1024;
 /// A batch ends when it holds this many packets, or sooner when nothing more is waiting.
 const BATCH: usize = 64;
 
+/// Less than one of the kernel's largest packets, so that the peer can decrypt one while we encrypt the next.
+const SEND_BATCH: usize = 32;
+
 const TICK: Duration = Duration::from_millis(250);
 
 /// From the TUN device to the peers.
@@ -40,12 +43,12 @@ pub fn send(shared: &Shared) -> io::Result<()> {
     let mut packets = Vec::new();
     while !shared.stop.is_raised() {
         wait_readable([shared.tun.as_fd(), shared.stop.as_fd()])?;
-        for _ in 0..BATCH {
+        for _ in 0..SEND_BATCH {
             let Some(length) = shared.tun.read(&mut frame)? else { break };
             if offload::split(&mut frame[..length], &mut arena, &mut packets).is_none() {
                 tracing::debug!(length, "dropped a packet whose offload header does not fit it");
             }
-            if packets.len() >= BATCH / 2 || !arena.has_room(offload::MAX_FRAME) {
+            if packets.len() >= SEND_BATCH || !arena.has_room(offload::MAX_FRAME) {
                 break;
             }
         }

@@ -141,11 +141,14 @@ impl Device {
     }
 
     pub fn status(&self) -> Status {
-        let status = |(key, peer): (_, &Box<Mutex<Peer>>)| PeerStatus {
-            allowed_ips: self.routes.of(key),
-            ..peer.lock().status.clone()
-        };
-        let mut peers: Vec<_> = self.peers.iter().map(status).collect();
+        let mut peers: Vec<_> = self
+            .peers
+            .iter()
+            .map(|(key, peer)| PeerStatus {
+                allowed_ips: self.routes.of(key),
+                ..peer.lock().status.clone()
+            })
+            .collect();
         peers.sort_unstable_by_key(|peer| peer.public_key);
         Status { private_key: self.private_key(), peers }
     }

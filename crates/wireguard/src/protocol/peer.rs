@@ -109,7 +109,7 @@ impl Peer {
                     self.status.sent_bytes += datagram.len() as u64;
                     datagrams.push(datagram);
                 }
-                Err(packet) => self.staged.push(&packet),
+                Err(packet) => self.staged.push(&packet, now),
             }
         }
         if !self.staged.is_empty() {
@@ -172,8 +172,8 @@ impl Peer {
 
     /// Runs the protocol's timers: retries, rekeying, keepalives and expiry.
     pub fn tick(&mut self, now: Instant, wire: &impl Wire) {
+        self.staged.drop_the_stale(now);
         let Some(tunnel) = &mut self.tunnel else { return };
-        let was_expired = tunnel.noise.is_expired();
         match tunnel.noise.update_timers() {
             Ok(message) => {
                 if tunnel.initiating && matches!(message, Some(WgKind::HandshakeInit(_))) {
@@ -182,11 +182,7 @@ impl Peer {
                 }
                 self.transmit(message, wire);
             }
-            Err(_) if was_expired => {}
-            Err(_) => {
-                tunnel.initiating = false;
-                self.staged.take();
-            }
+            Err(_expired) => tunnel.initiating = false,
         }
         // `Tunn` gives up for good after 90 s, even with a persistent keepalive.
         self.initiate_if_needed(now, wire);
@@ -231,7 +227,7 @@ impl Peer {
             tunnel.noise.get_queued_packets(&mut MtuWatcher::new(0)).for_each(drop);
         }
         let (staged, mut datagrams) = (self.staged.take(), Vec::new());
-        if let Some(endpoint) = self.seal(staged.into_iter(), &mut datagrams, now, wire) {
+        if let Some(endpoint) = self.seal(staged, &mut datagrams, now, wire) {
             wire.send(endpoint, &datagrams);
         }
     }

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use gotatun::noise::TimerParams;
 use proptest::prelude::*;
 
@@ -67,6 +69,17 @@ fn the_newest_packets_wait_for_a_handshake_within_limits() {
             two.delivered.len()
         );
     }
+}
+
+#[test]
+fn a_packet_does_not_wait_for_ever() {
+    let (mut one, mut two) = strangers(TimerParams::default());
+    for payload in [b"stale", b"fresh"] {
+        one.send(&[packet(1, 2, payload)]);
+        one.tick(Duration::from_secs(20));
+    }
+    settle(&mut [&mut one, &mut two]);
+    assert_eq!(two.delivered, [packet(1, 2, b"fresh")]);
 }
 
 #[test]
