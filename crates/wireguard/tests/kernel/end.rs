@@ -1,6 +1,6 @@
 //! One end of a tunnel, run by the engine or by a daemon. The benchmark uses this too.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -82,6 +82,13 @@ impl End {
     pub fn status_of(&self, peer: &End) -> Result<PeerInfo> {
         let mut peers = self.status()?.peers.into_iter();
         peers.find(|known| known.config.public_key == peer.keys.public).context("no such peer")
+    }
+
+    /// Not at once, because any test's child process holds copies of our sockets between its fork and its exec.
+    pub fn wait_until_port_is_free(&self) -> Result<()> {
+        wait_for("the port to be free", PATIENCE, || {
+            self.host.enter(|| Ok(UdpSocket::bind(("::", PORT)).map(drop)?))
+        })
     }
 
     /// Runs a script on the host, with the device's name in `$wg`.

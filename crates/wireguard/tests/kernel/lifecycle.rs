@@ -1,6 +1,5 @@
 //! Starting, dying and being dropped.
 
-use std::net::UdpSocket;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::{env, fs};
@@ -9,7 +8,7 @@ use anyhow::{Result, ensure};
 use tombolo_lab::{Network, Run, wait_for};
 use tombolo_wireguard::{Engine, Error};
 
-use crate::end::{End, PATIENCE, PORT, socket_of, unique_name};
+use crate::end::{End, PATIENCE, socket_of, unique_name};
 use crate::pair::Pair;
 
 #[test]
@@ -19,11 +18,8 @@ fn a_dropped_engine_leaves_no_device_socket_or_port() -> Result<()> {
     let _client = UnixStream::connect(pair.near.socket())?;
     assert!(pair.near.engine.take().is_some_and(|engine| engine.is_running()));
     assert!(!pair.near.socket().exists());
-    // Another test's child process holds copies of our descriptors between its fork and its exec.
-    wait_for("the device and the port to go", PATIENCE, || {
-        pair.near.sh("! ip link show $wg")?;
-        pair.near.host.enter(|| Ok(UdpSocket::bind(("::", PORT)).map(drop)?))
-    })
+    pair.near.wait_until_port_is_free()?;
+    wait_for("the device to go", PATIENCE, || pair.near.sh("! ip link show $wg").map(drop))
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -21,17 +22,23 @@ pub fn echo_tcp(client: &Host, server: &Host, address: &str, length: usize) -> R
     let near =
         client.enter(|| Ok(TcpStream::connect_timeout(&listener.local_addr()?, PATIENCE)?))?;
     let (far, _) = listener.accept()?;
-    for stream in [&near, &far] {
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-    }
     let sent = pattern(length);
-    let mut received = Vec::with_capacity(length);
-    thread::scope(|scope| {
-        scope.spawn(|| io::copy(&mut &far, &mut &far).and_then(|_| far.shutdown(Shutdown::Write)));
-        scope.spawn(|| (&near).write_all(&sent).and_then(|()| near.shutdown(Shutdown::Write)));
-        (&near).read_to_end(&mut received)
-    })?;
+    let received = thread::scope(|scope| {
+        let (done, echoed) = mpsc::channel();
+        let (mut near, mut far, sent) = (&near, &far, &sent);
+        scope.spawn(move || {
+            io::copy(&mut { far }, &mut far).and_then(|_| far.shutdown(Shutdown::Write))
+        });
+        scope.spawn(move || near.write_all(sent).and_then(|()| near.shutdown(Shutdown::Write)));
+        scope.spawn(move || {
+            let mut received = Vec::with_capacity(length);
+            done.send(near.read_to_end(&mut received).map(|_| received))
+        });
+        // One deadline for all of it, since a broken tunnel may trickle for hours.
+        let received = echoed.recv_timeout(PATIENCE);
+        let _ = (near.shutdown(Shutdown::Both), far.shutdown(Shutdown::Both));
+        received
+    })??;
     ensure!(received == sent, "{} of {length} bytes came back, or they differ", received.len());
     Ok(())
 }
