@@ -1,1 +1,102 @@
+//! The route agent: on every node, it leads traffic for other clusters to the gateways.
 
+mod prober;
+
+use anyhow::Result;
+use tombolo_api::{
+    condition::{self, READY, Verdict, reason},
+    local::{Conditions, TransitNode},
+};
+use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, Reporter, StateDir, Wakeup};
+use tombolo_host::{Drift, Failures, Host};
+use tombolo_plan::{
+    NodeInputs, agent,
+    host::{HostPlan, Owner},
+};
+
+use self::prober::Prober;
+
+struct Agent {
+    host: Host,
+    /// A stopped gateway leaves its state in place, and only the agent stays to remove it.
+    gateway_share: Host,
+    gateway_share_is_clean: bool,
+    prober: Option<Prober>,
+    state: StateDir,
+    wakeup: Wakeup,
+}
+
+/// Watches, plans, applies and reports, for ever. Stopping leaves the kernel's state in place.
+pub async fn run(daemon: NodeDaemon) -> Result<()> {
+    let wakeup = Wakeup::default();
+    let mut watch = NodeWatch::start(&daemon, "route-agent-inputs.json", &wakeup);
+    let reporter = Reporter::start(&daemon.client, &daemon.node, status);
+    let mut drift = Drift::watch()?;
+    let mut agent = Agent {
+        host: Host::open(Owner::Agent)?,
+        gateway_share: Host::open(Owner::Gateway)?,
+        gateway_share_is_clean: false,
+        prober: None,
+        state: daemon.state.clone(),
+        wakeup: wakeup.clone(),
+    };
+    loop {
+        let outcome = match watch.assignment() {
+            Assignment::Wait => Ok(watch.waiting()),
+            Assignment::Serve(inputs) => {
+                agent.serve(&inputs).await.map(|()| Verdict::good("Ready", ""))
+            }
+            Assignment::Leave => agent.leave().await.map(|()| Verdict::good(reason::LEFT, "")),
+        };
+        let verdict = outcome.unwrap_or_else(|error| Verdict::bad("Failed", format!("{error:#}")));
+        daemon.readiness.set(&verdict);
+        if verdict.reason != reason::PENDING {
+            reporter.report(verdict);
+        }
+        tokio::select! {
+            () = wakeup.notified() => {}
+            () = drift.suspected(&mut agent.host) => {}
+        }
+    }
+}
+
+impl Agent {
+    async fn serve(&mut self, inputs: &NodeInputs) -> Result<()> {
+        let prober = match self.prober.take().filter(|prober| prober.address() == inputs.transit) {
+            Some(prober) => self.prober.insert(prober),
+            None => self.prober.insert(Prober::start(inputs.transit, &self.wakeup)?),
+        };
+        prober.aim_at(agent::gateways(inputs).collect());
+        let underlay_mtu = self.host.underlay_mtu(inputs.node.address).await?;
+        self.host.apply(&agent::plan(inputs, &prober.reach(), underlay_mtu)).await?;
+
+        if inputs.slot().is_some() {
+            self.gateway_share_is_clean = false;
+        } else if !self.gateway_share_is_clean {
+            self.clean_gateway_share().await?;
+        }
+        Ok(())
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        self.prober = None;
+        let mut failures = Failures::default();
+        failures.note(self.clean_gateway_share().await);
+        failures.note(self.host.apply(&HostPlan::default()).await);
+        failures.note(self.state.clear());
+        failures.into_result()
+    }
+
+    async fn clean_gateway_share(&mut self) -> Result<()> {
+        self.gateway_share.distrust_firewalls();
+        self.gateway_share.apply(&HostPlan::default()).await?;
+        self.gateway_share_is_clean = true;
+        Ok(())
+    }
+}
+
+fn status(node: &TransitNode, verdict: Verdict) -> Option<Conditions> {
+    let old = Conditions::of(&node.status);
+    let conditions = condition::updated(old, &[(READY, verdict)], jiff::Timestamp::now());
+    (conditions != old).then_some(Conditions { conditions })
+}

@@ -1,1 +1,53 @@
+//! What every Tombolo daemon needs: watches, readiness, state files and shutdown.
 
+pub mod api;
+mod mirror;
+mod node_watch;
+mod readiness;
+mod reporter;
+mod state_dir;
+
+use std::io;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::{
+    mirror::{Mirror, Object, Wakeup},
+    node_watch::{Assignment, NodeWatch},
+    readiness::Readiness,
+    reporter::Reporter,
+    state_dir::StateDir,
+};
+
+/// What the route agent and the gateway are started with.
+pub struct NodeDaemon {
+    pub client: kube::Client,
+    pub node: String,
+    pub state: StateDir,
+    pub readiness: Readiness,
+}
+
+/// Returns when the process is asked to stop.
+pub async fn shutdown() -> io::Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+/// A task that ends when this is dropped.
+pub struct Task(tokio::task::JoinHandle<()>);
+
+impl Task {
+    pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work))
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

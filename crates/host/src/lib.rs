@@ -1,1 +1,111 @@
+//! Makes a Linux host match a plan. It changes only what differs, and only what Tombolo owns.
 
+mod devices;
+mod drift;
+mod iptables;
+mod neighbours;
+mod netlink;
+mod nftables;
+mod probe_socket;
+mod program;
+mod routes;
+mod rules;
+mod sysctl;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use anyhow::{Context, Result, anyhow};
+use tombolo_api::text;
+use tombolo_plan::host::{HostPlan, Owner};
+
+pub use self::{
+    drift::Drift,
+    probe_socket::{Arrival, ProbeSocket},
+};
+use self::{netlink::Netlink, nftables::OwnedTable};
+
+/// One owner's share of this host's network.
+pub struct Host {
+    owner: Owner,
+    netlink: Netlink,
+    table: OwnedTable,
+    /// Whether the host's iptables were last opened or closed, if that is still trusted.
+    host_firewall_open: Option<bool>,
+}
+
+/// What went wrong in work that goes on past its errors.
+#[derive(Default)]
+pub struct Failures(Vec<String>);
+
+impl Host {
+    pub fn open(owner: Owner) -> Result<Self> {
+        let netlink = Netlink::open().context("cannot open a netlink socket")?;
+        let table = OwnedTable::new(owner.firewall_table());
+        Ok(Self { owner, netlink, table, host_firewall_open: None })
+    }
+
+    /// Goes on past errors, and reports them all.
+    pub async fn apply(&mut self, plan: &HostPlan) -> Result<()> {
+        let mut failures = Failures::default();
+        // The firewall comes first, so that no device is ever up without it.
+        failures.note(self.table.apply(plan.firewall.as_deref()).await);
+        failures.note(devices::apply(&self.netlink, self.owner, &plan.devices).await);
+        failures.note(routes::apply(&self.netlink, self.owner, &plan.routes).await);
+        failures.note(rules::apply(&self.netlink, self.owner, &plan.rules).await);
+        if plan.hash_on_ports {
+            failures.note(sysctl::hash_on_ports());
+        }
+        if self.owner == Owner::Agent && self.host_firewall_open != Some(plan.open_host_firewall) {
+            // Most hosts forward without these rules, so failing to add them stops nothing.
+            if let Err(error) = iptables::apply(plan.open_host_firewall).await {
+                tracing::warn!("cannot update the host's iptables: {error:#}");
+            }
+            self.host_firewall_open = Some(plan.open_host_firewall);
+        }
+        failures.into_result()
+    }
+
+    /// Makes the next [`Self::apply`] read the firewalls back, which costs a few processes.
+    pub fn distrust_firewalls(&mut self) {
+        self.table.distrust();
+        self.host_firewall_open = None;
+    }
+
+    /// The byte counters of a set in the owner's nftables table, by element.
+    pub async fn counters(&self, set: &str) -> Result<BTreeMap<String, u64>> {
+        self.table.counters(set).await
+    }
+
+    /// The MTU of the device that has `address`.
+    pub async fn underlay_mtu(&self, address: IpAddr) -> Result<u32> {
+        devices::mtu_at(&self.netlink, address).await?.with_context(|| {
+            format!(
+                "no device here has the node's InternalIP {address}: set the kubelet's --node-ip"
+            )
+        })
+    }
+
+    /// Makes sure that `name` is a kernel WireGuard device. False if the kernel has no such kind.
+    pub async fn kernel_wireguard(&self, name: &str) -> Result<bool> {
+        devices::kernel_wireguard(&self.netlink, name).await
+    }
+}
+
+/// Removes everything that either daemon may have made on this host.
+pub async fn scrub() -> Result<()> {
+    let mut failures = Failures::default();
+    for owner in [Owner::Gateway, Owner::Agent] {
+        failures.note(Host::open(owner)?.apply(&HostPlan::default()).await);
+    }
+    failures.into_result()
+}
+
+impl Failures {
+    pub fn note(&mut self, result: Result<()>) {
+        self.0.extend(result.err().map(|error| format!("{error:#}")));
+    }
+
+    pub fn into_result(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(anyhow!(text::short_list(&self.0))) }
+    }
+}

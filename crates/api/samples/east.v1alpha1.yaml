@@ -1,0 +1,12 @@
+# Tombolo invitation. It holds a credential: keep it secret.
+apiVersion: "tombolo.dev/v1alpha1"
+kind: "Invitation"
+member: "east"
+clusterSet: "0b5c1f0e-6d0c-4c57-9a55-1d2f3c4b5a69"
+expires: "2027-01-02T03:04:05Z"
+broker: "https://192.0.2.10:6443"
+namespace: "tombolo-member-east"
+serviceAccount: "member-x7k2p"
+certificateAuthority: ""
+token: "sample-token"
+checksum: "cfa96afe7e703b21739622b48ba6416ab2e9d5e7f7cf637f3c9665c357f3e51f"

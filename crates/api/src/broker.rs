@@ -1,0 +1,99 @@
+//! The kinds that live on the broker.
+
+use std::net::{IpAddr, SocketAddr};
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Range, Slot, settings::Cable};
+
+/// The highest index that a member can hold.
+pub const MAX_MEMBERS: u16 = 1023;
+
+/// A cluster's place in the set. Only the broker's administrator can change it.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "Membership", category = "tombolo")]
+#[kube(doc = "A cluster's place in a Tombolo set.", derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Index","type":"integer","jsonPath":".spec.index"}"#)]
+#[kube(printcolumn = r#"{"name":"Transit","type":"string","jsonPath":".spec.transitRanges"}"#)]
+#[serde(rename_all = "camelCase")]
+pub struct MembershipSpec {
+    /// Unique in the set.
+    #[schemars(range(min = 1, max = MAX_MEMBERS))]
+    pub index: u16,
+    /// The namespace that speaks for this member.
+    pub namespace: String,
+    /// Where the member's nodes take their addresses on Tombolo's devices from.
+    pub transit_ranges: Vec<Range>,
+    /// Reserved for showing this member's pods to clusters that use the same range.
+    #[serde(default)]
+    pub alias_ranges: Vec<Range>,
+}
+
+/// What a member tells the others. It has the member's name, in the member's namespace.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "Advertisement", category = "tombolo")]
+#[kube(doc = "What a member of a Tombolo set tells the others.", namespaced, derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Cable","type":"string","jsonPath":".spec.cable"}"#)]
+#[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Version","type":"string","jsonPath":".spec.version"}"#)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AdvertisementSpec {
+    /// The UID of the cluster's kube-system namespace. Empty while any cluster may take the name.
+    pub cluster_uid: String,
+    /// The release of Tombolo that the member runs.
+    pub version: String,
+    pub cable: Cable,
+    pub pod_ranges: Vec<Range>,
+    pub service_ranges: Vec<Range>,
+    pub gateways: Vec<Gateway>,
+    /// The members that this one accepts. A pair routes once each lists the other.
+    pub views: Vec<View>,
+}
+
+/// A gateway, as other clusters need to know it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gateway {
+    pub slot: Slot,
+    pub node: String,
+    pub transit_addresses: Vec<IpAddr>,
+    pub lanes: Vec<Lane>,
+}
+
+/// How the gateways that hold one slot in their clusters reach this gateway.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Lane {
+    /// The slot of the gateways that this lane is for.
+    pub slot: Slot,
+    /// In base64. The VXLAN cable has no use for it.
+    #[serde(default)]
+    pub public_key: String,
+    /// The port that the gateway listens on.
+    pub port: u16,
+    /// Where to try, best first.
+    pub candidates: Vec<Candidate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Candidate {
+    pub address: IpAddr,
+    pub port: u16,
+}
+
+/// The addresses under which one member sees another.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct View {
+    pub member: String,
+    pub pod_ranges: Vec<Range>,
+    pub service_ranges: Vec<Range>,
+}
+
+impl From<Candidate> for SocketAddr {
+    fn from(candidate: Candidate) -> Self {
+        Self::new(candidate.address, candidate.port)
+    }
+}

@@ -1,0 +1,96 @@
+//! Status conditions: their types, and how they are kept up to date.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+/// On the LocalCluster: the broker lists this cluster as it is now.
+pub const JOINED: &str = "Joined";
+/// On the LocalCluster: every wanted gateway has a slot.
+pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
+/// On the LocalCluster, while leaving: the broker and the nodes are clean.
+pub const LEFT: &str = "Left";
+/// On a PeerCluster: traffic to it is carried.
+pub const ROUTED: &str = "Routed";
+/// On a PeerCluster: all of its ranges are accepted.
+pub const RANGES_ACCEPTED: &str = "RangesAccepted";
+/// On a TransitNode or GatewayNode: the host matches the plan.
+pub const READY: &str = "Ready";
+
+/// Reasons that programs act on. The others are for people.
+pub mod reason {
+    /// Nothing is wrong yet: an answer is awaited.
+    pub const PENDING: &str = "Pending";
+    pub const BROKER_UNREACHABLE: &str = "BrokerUnreachable";
+    /// The broker refuses this cluster's credentials, or has no membership for it.
+    pub const REJECTED: &str = "Rejected";
+    pub const INVITATION_EXPIRED: &str = "InvitationExpired";
+    pub const NAME_TAKEN: &str = "NameTaken";
+    pub const AWAITING_PEER: &str = "AwaitingPeer";
+    pub const LEFT: &str = "Left";
+}
+
+/// A condition without its type and time. A bad one's message includes the cure.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Verdict {
+    pub good: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn good(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { good: true, reason, message: message.into() }
+    }
+
+    pub fn bad(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { good: false, reason, message: message.into() }
+    }
+}
+
+/// The conditions for `verdicts`, keeping the transition times of those that still hold.
+pub fn updated(old: &[Condition], verdicts: &[(&str, Verdict)], now: Timestamp) -> Vec<Condition> {
+    let condition = |(kind, verdict): &(&str, Verdict)| {
+        let status = if verdict.good { "True" } else { "False" };
+        let unchanged = find(old, kind).filter(|old| old.status == status);
+        Condition {
+            type_: (*kind).to_owned(),
+            status: status.to_owned(),
+            reason: verdict.reason.to_owned(),
+            message: verdict.message.clone(),
+            last_transition_time: unchanged
+                .map_or_else(|| stored_time(now), |old| old.last_transition_time.clone()),
+            observed_generation: None,
+        }
+    };
+    verdicts.iter().map(condition).collect()
+}
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn holds(conditions: &[Condition], kind: &str) -> bool {
+    find(conditions, kind).is_some_and(|condition| condition.status == "True")
+}
+
+/// `time` as the API server keeps it, so that it compares equal once read back.
+pub fn stored_time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_transition_time_moves_only_when_the_status_does() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let first = updated(&[], &[(READY, Verdict::bad("A", "a"))], at(1));
+        let reworded = updated(&first, &[(READY, Verdict::bad("B", "b"))], at(2));
+        let cured = updated(&reworded, &[(READY, Verdict::good("C", ""))], at(3));
+        assert_eq!((reworded[0].last_transition_time.0, &*reworded[0].reason), (at(1), "B"));
+        assert_eq!(cured[0].last_transition_time.0, at(3));
+        assert!(holds(&cured, READY) && !holds(&reworded, READY));
+    }
+}

@@ -1,0 +1,169 @@
+//! The kinds that live in a member cluster. The controller writes every spec.
+
+use std::net::IpAddr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Range, Slot, broker::Gateway, settings::Network};
+
+/// This cluster, as its nodes need to know it. There is one, named `local`.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "LocalCluster", category = "tombolo")]
+#[kube(doc = "This cluster's part in a Tombolo set.", namespaced, status = "Conditions")]
+#[kube(derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Member","type":"string","jsonPath":".spec.member"}"#)]
+#[kube(printcolumn = r#"{"name":"Cable","type":"string","jsonPath":".spec.network.cable"}"#)]
+#[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Joined')].reason"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LocalClusterSpec {
+    /// This cluster's name in the set. Empty until it has joined.
+    pub member: String,
+    /// The identity of the set.
+    pub cluster_set: String,
+    pub network: Network,
+    pub transit_ranges: Vec<Range>,
+    pub pod_ranges: Vec<Range>,
+    pub service_ranges: Vec<Range>,
+    pub gateways: Vec<LocalGateway>,
+    /// Every node is to remove what Tombolo made there.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LocalGateway {
+    pub slot: Slot,
+    pub node: String,
+    /// The node's own address.
+    pub address: IpAddr,
+    pub transit_addresses: Vec<IpAddr>,
+}
+
+/// Another member, reduced to what this cluster accepts of it.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "PeerCluster", category = "tombolo")]
+#[kube(doc = "Another member of the Tombolo set.", namespaced, status = "Conditions")]
+#[kube(derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Services","type":"string","jsonPath":".spec.serviceRanges"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Routed')].reason"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PeerClusterSpec {
+    pub index: u16,
+    /// Whether traffic to the ranges is carried. Otherwise it is refused, never sent in the clear.
+    pub routed: bool,
+    pub transit_ranges: Vec<Range>,
+    pub pod_ranges: Vec<Range>,
+    pub service_ranges: Vec<Range>,
+    pub gateways: Vec<Gateway>,
+}
+
+/// A node's addresses. It has the node's name, and the node's route agent writes the status.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "TransitNode", category = "tombolo")]
+#[kube(doc = "A node's addresses in the Tombolo network.", namespaced, status = "Conditions")]
+#[kube(derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Address","type":"string","jsonPath":".spec.address"}"#)]
+#[kube(printcolumn = r#"{"name":"Transit","type":"string","jsonPath":".spec.transitAddresses"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Ready')].reason"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TransitNodeSpec {
+    /// The node's own address.
+    pub address: IpAddr,
+    pub transit_addresses: Vec<IpAddr>,
+    #[serde(default)]
+    pub pod_ranges: Vec<Range>,
+}
+
+/// A gateway's slot. It has the node's name, and the gateway writes the status.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "GatewayNode", category = "tombolo")]
+#[kube(doc = "A Tombolo gateway and its tunnels.", namespaced, status = "GatewayNodeStatus")]
+#[kube(derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name":"Slot","type":"integer","jsonPath":".spec.slot"}"#)]
+#[kube(printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".status.driver"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Ready')].reason"}"#
+)]
+pub struct GatewayNodeSpec {
+    /// A spare has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<Slot>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayNodeStatus {
+    pub conditions: Vec<Condition>,
+    /// What runs the cable: `kernel` or `embedded`. Empty while there is no tunnel.
+    pub driver: String,
+    /// The lanes' public keys in base64, by remote slot.
+    pub public_keys: Vec<String>,
+    pub tunnels: Vec<Tunnel>,
+    /// When the tunnels were as described.
+    pub observed_at: Option<Time>,
+}
+
+/// One lane to one remote gateway.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tunnel {
+    pub member: String,
+    pub slot: Slot,
+    pub node: String,
+    pub state: TunnelState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub round_trip_micros: Option<u32>,
+    #[serde(default)]
+    pub sent_bytes: u64,
+    #[serde(default)]
+    pub received_bytes: u64,
+}
+
+/// Connecting: never heard. OneWay: heard, but it does not hear us. Down: silent now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TunnelState {
+    Connecting,
+    Up,
+    OneWay,
+    Down,
+}
+
+/// A status that holds only conditions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Conditions {
+    pub conditions: Vec<Condition>,
+}
+
+impl PeerClusterSpec {
+    /// Every range that leads to this peer.
+    pub fn ranges(&self) -> impl Iterator<Item = Range> {
+        self.transit_ranges.iter().chain(&self.pod_ranges).chain(&self.service_ranges).copied()
+    }
+}
+
+impl GatewayNode {
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+}
+
+impl Conditions {
+    /// The conditions in `status`, which an object lacks until its first report.
+    pub fn of(status: &Option<Self>) -> &[Condition] {
+        status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+}

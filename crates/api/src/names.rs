@@ -1,0 +1,90 @@
+//! The names that the charts, the daemons and the command line agree on.
+
+use crate::Slot;
+
+pub const API_VERSION: &str = "tombolo.dev/v1alpha1";
+
+/// Where Tombolo runs in a member cluster.
+pub const NAMESPACE: &str = "tombolo-system";
+pub const RELEASE: &str = "tombolo";
+pub const LOCAL_CLUSTER: &str = "local";
+pub const SETTINGS_CONFIG_MAP: &str = "tombolo-settings";
+pub const SETTINGS_KEY: &str = "settings.json";
+pub const INVITATION_SECRET: &str = "tombolo-invitation";
+pub const INVITATION_KEY: &str = "invitation";
+pub const CREDENTIAL_SECRET: &str = "tombolo-credential";
+pub const CONTROLLER_LEASE: &str = "tombolo-controller";
+
+/// The broker's namespace, and the name of its Helm release and its ConfigMap.
+pub const BROKER: &str = "tombolo-broker";
+pub const BROKER_READER_ROLE: &str = "tombolo-broker-reader";
+pub const BROKER_WRITER_ROLE: &str = "tombolo-broker-writer";
+
+/// `true` makes a node a gateway; `false` keeps Tombolo from choosing it.
+pub const GATEWAY_LABEL: &str = "tombolo.dev/gateway";
+/// Marks a gateway label that Tombolo set, and so may take away.
+pub const CHOSEN_ANNOTATION: &str = "tombolo.dev/gateway-chosen";
+/// On a gateway's node: an address that leads to it from other clusters.
+pub const PUBLIC_ADDRESS_ANNOTATION: &str = "tombolo.dev/public-address";
+/// On the settings ConfigMap: the cluster is to leave the set.
+pub const LEAVE_ANNOTATION: &str = "tombolo.dev/leave";
+
+/// The VXLAN device between a cluster's nodes and its gateways.
+pub const NODE_DEVICE: &str = "tombolo.1";
+/// The device of the VXLAN cable.
+pub const VXLAN_DEVICE: &str = "tombolo-vx";
+/// What every device name of ours begins with.
+pub const DEVICE_PREFIX: &str = "tombolo";
+
+/// Probe ports, used on transit addresses only and so never seen by a firewall between hosts.
+pub const GATEWAY_PROBE_PORT: u16 = 4803;
+pub const AGENT_PROBE_PORT: u16 = 4804;
+
+/// Where a node keeps its keys and last inputs.
+pub const STATE_DIR: &str = "/var/lib/tombolo";
+
+const MEMBER_NAMESPACE_PREFIX: &str = "tombolo-member-";
+const MAX_MEMBER_NAME: usize = 63 - MEMBER_NAMESPACE_PREFIX.len();
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0:?} cannot name a member: use at most {MAX_MEMBER_NAME} lower-case letters, digits and \
+     dashes, with no dash at either end"
+)]
+pub struct InvalidMemberName(String);
+
+/// The WireGuard device that leads to the gateways holding `remote_slot` in their clusters.
+pub fn lane_device(remote_slot: Slot) -> String {
+    format!("tombolo-wg{remote_slot}")
+}
+
+/// The one namespace of the broker that `member` may write in.
+pub fn member_namespace(member: &str) -> String {
+    format!("{MEMBER_NAMESPACE_PREFIX}{member}")
+}
+
+/// A member's name becomes part of a namespace's name, and of DNS names.
+pub fn check_member_name(name: &str) -> Result<(), InvalidMemberName> {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let valid = (1..=MAX_MEMBER_NAME).contains(&name.len())
+        && name.chars().all(allowed)
+        && !name.starts_with('-')
+        && !name.ends_with('-');
+    if valid { Ok(()) } else { Err(InvalidMemberName(name.to_owned())) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_name_must_fit_in_a_namespace_name() {
+        for good in ["east", "eu-west-1", "1", &"a".repeat(48)] {
+            assert!(check_member_name(good).is_ok(), "{good}");
+            assert!(member_namespace(good).len() <= 63);
+        }
+        for bad in ["", "East", "a.b", "-a", "a-", "a b", "../a", "é", &"a".repeat(49)] {
+            assert!(check_member_name(bad).is_err(), "{bad}");
+        }
+    }
+}

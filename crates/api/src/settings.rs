@@ -1,0 +1,142 @@
+//! What the user chose for one cluster. The chart writes it, and the controller reads it.
+
+use std::fmt;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Range, SLOTS, Slot, names::SETTINGS_KEY};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Settings {
+    #[serde(flatten)]
+    pub network: Network,
+    /// Replace the discovered pod ranges.
+    #[serde(rename = "podCIDRs")]
+    pub pod_ranges: Vec<Range>,
+    /// Replace the discovered service ranges.
+    #[serde(rename = "serviceCIDRs")]
+    pub service_ranges: Vec<Range>,
+    pub gateway: GatewayChoice,
+}
+
+/// The settings that reach every node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Network {
+    pub cable: Cable,
+    pub ports: Ports,
+    /// The largest packet that the network between clusters carries.
+    pub mtu: u32,
+    /// Spread flows over gateways by their ports too. It sets a host-wide sysctl.
+    pub hash_on_ports: bool,
+}
+
+/// What carries packets between clusters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Cable {
+    #[default]
+    WireGuard,
+    Vxlan,
+}
+
+/// UDP ports.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Ports {
+    /// Between the nodes and the gateways of one cluster.
+    pub nodes: u16,
+    /// The VXLAN cable's.
+    pub vxlan: u16,
+    /// The first of the WireGuard cable's four.
+    pub wireguard: u16,
+}
+
+/// Which nodes Tombolo labels as gateways.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GatewayChoice {
+    /// Exactly these nodes.
+    pub nodes: Vec<String>,
+    /// Otherwise so many, unless the user has labelled one.
+    pub count: u8,
+}
+
+impl Network {
+    /// The port on which a gateway hears the gateways that hold `remote_slot`.
+    pub fn lane_port(&self, remote_slot: Slot) -> u16 {
+        match self.cable {
+            Cable::WireGuard => self.ports.wireguard.saturating_add(remote_slot.into()),
+            Cable::Vxlan => self.ports.vxlan,
+        }
+    }
+}
+
+impl Settings {
+    /// The error names the value to correct.
+    pub fn from_config_map(map: &ConfigMap) -> Result<Self, String> {
+        Self::parse(
+            map.data.as_ref().and_then(|data| data.get(SETTINGS_KEY)).map_or("", String::as_str),
+        )
+    }
+
+    fn parse(json: &str) -> Result<Self, String> {
+        let settings: Self = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        let Ports { nodes, vxlan, wireguard } = settings.network.ports;
+        let lanes = wireguard..wireguard.saturating_add(SLOTS.into());
+        if nodes == vxlan || lanes.contains(&nodes) {
+            return Err(format!("ports.nodes and a cable both use port {nodes}: change one"));
+        }
+        Ok(settings)
+    }
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self { cable: Cable::default(), ports: Ports::default(), mtu: 1500, hash_on_ports: false }
+    }
+}
+
+impl Default for Ports {
+    fn default() -> Self {
+        Self { nodes: 4801, vxlan: 4802, wireguard: 51830 }
+    }
+}
+
+impl Default for GatewayChoice {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), count: 2 }
+    }
+}
+
+impl fmt::Display for Cable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::WireGuard => "wireguard",
+            Self::Vxlan => "vxlan",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_values_take_defaults_and_unknown_ones_are_ignored() {
+        let settings = Settings::parse(r#"{"cable": "vxlan", "fromTheFuture": 1}"#).unwrap();
+        assert_eq!(settings.network, Network { cable: Cable::Vxlan, ..Network::default() });
+        assert_eq!(settings.gateway.count, 2);
+    }
+
+    #[test]
+    fn a_port_cannot_serve_both_the_nodes_and_a_cable() {
+        for port in [4802, 51833] {
+            let error = Settings::parse(&format!(r#"{{"ports": {{"nodes": {port}}}}}"#));
+            assert!(error.unwrap_err().contains(&format!("both use port {port}")));
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The member's own token. An invitation lasts a day; this lasts months and renews itself.
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        authentication::v1::{TokenRequest, TokenRequestSpec},
+        core::v1::{Secret, ServiceAccount},
+    },
+};
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams, PostParams},
+};
+use serde::{Deserialize, Serialize};
+use tombolo_api::{
+    invitation::{Invitation, Token},
+    names::{CREDENTIAL_SECRET, RELEASE},
+};
+use tombolo_daemon::api::{self, bounded};
+
+/// Stored in a Secret that Helm does not own. A released format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Credential {
+    pub cluster_set: String,
+    pub namespace: String,
+    pub service_account: String,
+    pub token: Token,
+    pub renew_at: Timestamp,
+    pub expires: Timestamp,
+}
+
+const KEY: &str = "credential.json";
+/// The API server may grant less.
+const LIFE: SignedDuration = SignedDuration::from_hours(91 * 24);
+const LONGEST_RENEWAL_PERIOD: SignedDuration = SignedDuration::from_hours(24);
+
+impl Credential {
+    /// The credential in the `local` cluster, if it came from `invitation`.
+    pub async fn load(local: &Client, invitation: &Invitation) -> Result<Option<Self>> {
+        let secret = bounded(api::ours::<Secret>(local).get_opt(CREDENTIAL_SECRET)).await?;
+        let bytes = secret.and_then(|secret| secret.data?.remove(KEY));
+        let stored = bytes.and_then(|bytes| serde_json::from_slice::<Self>(&bytes.0).ok());
+        Ok(stored.filter(|stored| {
+            stored.cluster_set == invitation.cluster_set
+                && stored.namespace == invitation.namespace
+                && stored.service_account == invitation.service_account
+        }))
+    }
+
+    /// Asks the `broker` for a token of the account that `invitation` names.
+    pub async fn request(
+        broker: &Client,
+        invitation: &Invitation,
+        life: SignedDuration,
+    ) -> Result<Self> {
+        let accounts = Api::<ServiceAccount>::namespaced(broker.clone(), &invitation.namespace);
+        let spec =
+            TokenRequestSpec { expiration_seconds: Some(life.as_secs()), ..Default::default() };
+        let request = TokenRequest { spec: spec.into(), ..Default::default() };
+        let (account, params) = (&invitation.service_account, PostParams::default());
+        let granted = bounded(accounts.create_token_request(account, &params, &request)).await?;
+        let granted = granted.status.unwrap_or_default();
+        let (token, expires) = granted
+            .token
+            .zip(granted.expiration_timestamp)
+            .context("the broker granted no token")?;
+        let now = Timestamp::now();
+        Ok(Self {
+            cluster_set: invitation.cluster_set.clone(),
+            namespace: invitation.namespace.clone(),
+            service_account: account.clone(),
+            token: Token(token),
+            renew_at: now + (expires.0.duration_since(now) / 3).min(LONGEST_RENEWAL_PERIOD),
+            expires: expires.0,
+        })
+    }
+
+    pub(super) async fn renew(
+        broker: &Client,
+        local: &Client,
+        invitation: &Invitation,
+    ) -> Result<Self> {
+        let credential = Self::request(broker, invitation, LIFE).await?;
+        let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&credential)?))];
+        let patch = Patch::Apply(Secret { data: Some(data.into()), ..Default::default() });
+        let params = PatchParams::apply(RELEASE).force();
+        bounded(api::ours::<Secret>(local).patch(CREDENTIAL_SECRET, &params, &patch)).await?;
+        Ok(credential)
+    }
+}

@@ -1,0 +1,146 @@
+//! Keeps a session with the broker, in a task of its own: local work never waits for the broker.
+
+use std::{convert::Infallible, time::Duration};
+
+use jiff::Timestamp;
+use kube::Client;
+use tokio::{
+    sync::watch,
+    time::{Instant, interval_at, sleep},
+};
+use tombolo_api::{
+    broker::AdvertisementSpec,
+    condition::{Verdict, reason},
+    invitation::Invitation,
+};
+use tombolo_daemon::{Task, Wakeup, api};
+
+use super::{Credential, Roster, Session, session::unreachable};
+
+pub struct Link {
+    pub invitation: Invitation,
+    intent: watch::Sender<Intent>,
+    roster: watch::Receiver<Result<Roster, Verdict>>,
+    _task: Task,
+}
+
+/// What the broker should hold of this member.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Intent {
+    Unchanged,
+    Advertise(AdvertisementSpec),
+    Withdraw,
+}
+
+struct Keeper {
+    local: Client,
+    invitation: Invitation,
+    cluster_uid: String,
+    intent: watch::Receiver<Intent>,
+    roster: watch::Sender<Result<Roster, Verdict>>,
+    wakeup: Wakeup,
+}
+
+const HEARTBEAT: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_secs(2);
+
+impl Link {
+    pub fn start(
+        local: &Client,
+        invitation: Invitation,
+        cluster_uid: &str,
+        wakeup: &Wakeup,
+    ) -> Self {
+        let (intent, intents) = watch::channel(Intent::Unchanged);
+        let (rosters, roster) =
+            watch::channel(Err(Verdict::bad(reason::PENDING, "asking the broker")));
+        let keeper = Keeper {
+            local: local.clone(),
+            invitation: invitation.clone(),
+            cluster_uid: cluster_uid.to_owned(),
+            intent: intents,
+            roster: rosters,
+            wakeup: wakeup.clone(),
+        };
+        Self { invitation, intent, roster, _task: Task::spawn(keeper.run()) }
+    }
+
+    /// The set, or why it is not known. Not knowing means: hold everything.
+    pub fn roster(&self) -> Result<Roster, Verdict> {
+        self.roster.borrow().clone()
+    }
+
+    pub fn intend(&self, intent: Intent) {
+        self.intent
+            .send_if_modified(|current| std::mem::replace(current, intent.clone()) != intent);
+    }
+}
+
+impl Keeper {
+    async fn run(mut self) {
+        loop {
+            let started = Instant::now();
+            let Err(problem) = self.serve().await;
+            // A long session also ends when its token runs out, which a new one cures.
+            if started.elapsed() < HEARTBEAT {
+                self.publish(Err(problem));
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    async fn serve(&mut self) -> Result<Infallible, Verdict> {
+        let mut credential =
+            Credential::load(&self.local, &self.invitation).await.map_err(|error| {
+                Verdict::bad(
+                    reason::PENDING,
+                    format!("reading the credential: {}", api::describe(&error)),
+                )
+            })?;
+        let session = Session::open(&self.invitation, credential.as_ref()).await?;
+        let mut heartbeat = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        session.roster(&self.cluster_uid)?;
+        self.renew(&session, &mut credential).await;
+        loop {
+            session.roster(&self.cluster_uid)?;
+            let intent = self.intent.borrow_and_update().clone();
+            match intent {
+                Intent::Unchanged => Ok(()),
+                Intent::Advertise(spec) => session.advertise(&spec).await,
+                Intent::Withdraw => session.withdraw().await,
+            }
+            .map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
+            self.publish(session.roster(&self.cluster_uid));
+            tokio::select! {
+                () = session.changed.notified() => {}
+                Ok(()) = self.intent.changed() => {}
+                _ = heartbeat.tick() => {
+                    session.check().await?;
+                    self.renew(&session, &mut credential).await;
+                }
+            }
+        }
+    }
+
+    async fn renew(&self, session: &Session, credential: &mut Option<Credential>) {
+        if credential.as_ref().is_none_or(|credential| credential.renew_at <= Timestamp::now()) {
+            match Credential::renew(&session.client, &self.local, &self.invitation).await {
+                Ok(renewed) => *credential = Some(renewed),
+                Err(error) => {
+                    tracing::warn!("cannot renew the credential: {}", api::describe(&error))
+                }
+            }
+        }
+    }
+
+    fn publish(&self, roster: Result<Roster, Verdict>) {
+        if *self.roster.borrow() != roster {
+            if let Err(problem) = &roster {
+                tracing::warn!("{problem}");
+            }
+            drop(self.roster.send_replace(roster));
+            self.wakeup.notify_one();
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! One connection to the broker, and what it shows.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::Result;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::Uri;
+use jiff::Timestamp;
+use kube::{Api, Client, Config, ResourceExt};
+use rustls_pki_types::{CertificateDer, pem::PemObject};
+use tokio::{net::lookup_host, time::timeout};
+use tombolo_api::{
+    broker::{Advertisement, AdvertisementSpec, Membership, MembershipSpec},
+    condition::{Verdict, reason},
+    invitation::{Invitation, Token},
+};
+use tombolo_daemon::{
+    Mirror, Wakeup,
+    api::{self, bounded},
+};
+use tombolo_plan::admission::Member;
+
+use super::Credential;
+
+pub struct Session {
+    pub(super) client: Client,
+    pub(super) changed: Wakeup,
+    invitation: Invitation,
+    addresses: Vec<IpAddr>,
+    memberships: Mirror<Membership>,
+    advertisements: Mirror<Advertisement>,
+}
+
+/// The set, as one member sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Roster {
+    pub membership: MembershipSpec,
+    /// What the broker holds of this member, once it has joined.
+    pub own: Option<AdvertisementSpec>,
+    pub others: Vec<Member>,
+    pub broker_addresses: Vec<IpAddr>,
+}
+
+const LOAD_TIME_LIMIT: Duration = Duration::from_secs(30);
+
+impl Session {
+    /// Connects with the member's own credential, or else with the invitation's.
+    pub async fn open(
+        invitation: &Invitation,
+        credential: Option<&Credential>,
+    ) -> Result<Self, Verdict> {
+        if let Some(credential) = credential {
+            match Self::open_with(invitation, &credential.token).await {
+                Err(problem) if problem.reason == reason::REJECTED => {}
+                opened => return opened,
+            }
+            if invitation.expires < Timestamp::now() {
+                return Err(rejected(invitation));
+            }
+        }
+        if invitation.expires < Timestamp::now() {
+            let Invitation { member, expires, .. } = invitation;
+            let message = format!(
+                "the invitation for {member} expired at {expires}: write a new one with \
+                 `tombolo invite {member}` on the broker"
+            );
+            return Err(Verdict::bad(reason::INVITATION_EXPIRED, message));
+        }
+        Self::open_with(invitation, &invitation.token).await
+    }
+
+    /// Fails if the member's name is held by a cluster other than `cluster_uid`.
+    pub fn roster(&self, cluster_uid: &str) -> Result<Roster, Verdict> {
+        let name = &self.invitation.member;
+        let membership = self.memberships.get(name).ok_or_else(|| rejected(&self.invitation))?;
+        let own = self.own_advertisement().map(|own| own.spec);
+        if own.as_ref().is_some_and(|own| !["", cluster_uid].contains(&own.cluster_uid.as_str())) {
+            let message = format!(
+                "another cluster has already joined as {name}. Invite this one under another \
+                 name, or, if that cluster is gone, run `tombolo invite {name} --replace` on the broker"
+            );
+            return Err(Verdict::bad(reason::NAME_TAKEN, message));
+        }
+        // A member is whoever writes in the namespace that its Membership names.
+        let others = self.memberships.list().into_iter().filter_map(|other| {
+            let other_name = Some(other.name_any()).filter(|other| other != name)?;
+            let advertisement = self.advertisements.get_in(&other.spec.namespace, &other_name)?;
+            let (membership, advertisement) = (other.spec.clone(), advertisement.spec.clone());
+            Some(Member { name: other_name, membership, advertisement })
+        });
+        Ok(Roster {
+            membership: membership.spec.clone(),
+            own: own.filter(|own| !own.cluster_uid.is_empty()),
+            others: others.collect(),
+            broker_addresses: self.addresses.clone(),
+        })
+    }
+
+    pub(super) async fn advertise(&self, spec: &AdvertisementSpec) -> Result<()> {
+        let mut own = match self.own_advertisement() {
+            Some(own) if own.spec == *spec => return Ok(()),
+            Some(own) => own,
+            None => Advertisement::new(&self.invitation.member, spec.clone()),
+        };
+        own.spec = spec.clone();
+        self.advertisements.save(&own).await.map(drop)
+    }
+
+    pub(super) async fn withdraw(&self) -> Result<()> {
+        match self.own_advertisement() {
+            Some(own) => self.advertisements.delete(&own).await,
+            None => Ok(()),
+        }
+    }
+
+    /// A watch shows neither a dead link nor a revoked credential. A request does.
+    pub(super) async fn check(&self) -> Result<(), Verdict> {
+        check(&self.client, &self.invitation).await
+    }
+
+    fn own_advertisement(&self) -> Option<Advertisement> {
+        let own = self.advertisements.get_in(&self.invitation.namespace, &self.invitation.member);
+        own.as_deref().cloned()
+    }
+
+    async fn open_with(invitation: &Invitation, token: &Token) -> Result<Self, Verdict> {
+        let unusable = |error| unreachable(invitation, &api::describe(&error));
+        let url: Uri =
+            invitation.broker.parse().map_err(|error| unusable(anyhow::Error::new(error)))?;
+        let client = client(&url, invitation, token).map_err(unusable)?;
+        check(&client, invitation).await?;
+
+        let changed = Wakeup::default();
+        let own_namespace = Api::namespaced(client.clone(), &invitation.namespace);
+        let session = Self {
+            memberships: Mirror::all(Api::all(client.clone()), &changed),
+            advertisements: Mirror::all(own_namespace, &changed),
+            addresses: resolve(&url).await,
+            invitation: invitation.clone(),
+            client,
+            changed,
+        };
+        let loaded = async {
+            while !(session.memberships.is_loaded() && session.advertisements.is_loaded()) {
+                session.changed.notified().await;
+            }
+        };
+        let late = |_| unreachable(invitation, "it does not list its members");
+        timeout(LOAD_TIME_LIMIT, loaded).await.map_err(late)?;
+        Ok(session)
+    }
+}
+
+fn client(url: &Uri, invitation: &Invitation, token: &Token) -> Result<Client> {
+    anyhow::ensure!(url.scheme_str() == Some("https"), "its URL must begin with https://");
+    let pem = BASE64_STANDARD.decode(&invitation.certificate_authority)?;
+    let authorities = CertificateDer::pem_slice_iter(&pem).map(|der| der.map(|der| der.to_vec()));
+    let authorities = authorities.collect::<Result<Vec<_>, _>>()?;
+    let mut config = Config::new(url.clone());
+    config.root_cert = Some(authorities).filter(|authorities| !authorities.is_empty());
+    config.auth_info.token = Some(token.0.clone().into());
+    config.connect_timeout = Some(Duration::from_secs(5));
+    Ok(config.try_into()?)
+}
+
+async fn check(client: &Client, invitation: &Invitation) -> Result<(), Verdict> {
+    match bounded(Api::<Membership>::all(client.clone()).get(&invitation.member)).await {
+        Ok(_) => Ok(()),
+        Err(error) if matches!(api::status_code(&error), Some(401 | 403 | 404)) => {
+            Err(rejected(invitation))
+        }
+        Err(error) => Err(unreachable(invitation, &api::cause(&error))),
+    }
+}
+
+async fn resolve(url: &Uri) -> Vec<IpAddr> {
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let found = lookup_host((host, 0)).await.into_iter().flatten();
+    found.map(|address| address.ip()).collect()
+}
+
+fn rejected(invitation: &Invitation) -> Verdict {
+    let Invitation { member, broker, .. } = invitation;
+    let message = format!(
+        "the broker at {broker} does not accept {member}'s credentials: they were revoked or \
+         replaced, or have run out. Write a new invitation with `tombolo invite {member} \
+         --replace`, and join with it"
+    );
+    Verdict::bad(reason::REJECTED, message)
+}
+
+pub(super) fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
+    let cure = match cause.contains("certificate") {
+        true => {
+            "If its certificate or name has changed, write a new invitation with `tombolo invite --replace`"
+        }
+        false => {
+            "Open the way to it, or give it a URL that members can reach (`tombolo broker init --url`) and invite again"
+        }
+    };
+    let message = format!("cannot reach the broker at {}: {cause}. {cure}", invitation.broker);
+    Verdict::bad(reason::BROKER_UNREACHABLE, message)
+}

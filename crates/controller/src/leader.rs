@@ -1,0 +1,201 @@
+//! The leader's loop: the settings, the nodes and the broker in; local objects and this
+//! member's advertisement out.
+
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Client, ResourceExt};
+use tokio::time::{Instant, sleep, timeout};
+use tombolo_api::{
+    VERSION,
+    broker::AdvertisementSpec,
+    condition::{JOINED, Verdict, reason},
+    invitation::Invitation,
+    local::LocalClusterSpec,
+    names,
+    settings::Settings,
+};
+use tombolo_daemon::{Wakeup, api};
+use tombolo_plan::admission::{self, Local};
+
+use crate::{
+    broker::{Intent, Link, Roster},
+    leave,
+    objects::{Objects, gateway_condition, set_conditions},
+    survey::{self, Survey},
+};
+
+struct Leader {
+    client: Client,
+    wakeup: Wakeup,
+    objects: Objects,
+    survey: Option<(Survey, Instant)>,
+    link: Option<Link>,
+}
+
+const RESURVEY: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_millis(500);
+
+pub async fn run(client: Client) -> Infallible {
+    let wakeup = Wakeup::default();
+    let objects = Objects::watch(&client, &wakeup);
+    let mut leader = Leader { client, wakeup, objects, survey: None, link: None };
+    let mut failures = 0;
+    loop {
+        let Err(error) = leader.reconcile().await else {
+            failures = 0;
+            // Running out of time is the cue for the next survey.
+            let _ = timeout(RESURVEY, leader.wakeup.notified()).await;
+            continue;
+        };
+        // A first failure is usually a write that lost a race.
+        if failures > 0 {
+            tracing::warn!("{}", api::describe(&error));
+        }
+        sleep(RETRY * failures.min(10) + RETRY / 10).await;
+        failures += 1;
+    }
+}
+
+impl Leader {
+    async fn reconcile(&mut self) -> Result<()> {
+        let survey = self.survey().await?;
+        let settings_map = self.objects.settings.get(names::SETTINGS_CONFIG_MAP);
+        let Some(settings_map) = settings_map.filter(|_| self.objects.are_loaded()) else {
+            return Ok(());
+        };
+        let stored = self.objects.cluster.get(names::LOCAL_CLUSTER);
+        let mut cluster = stored.map(|stored| stored.spec.clone()).unwrap_or_default();
+        let leaving =
+            settings_map.annotations().get(names::LEAVE_ANNOTATION).is_some_and(|v| v == "true");
+        if cluster.leaving && !leaving {
+            cluster = LocalClusterSpec::default();
+        }
+        let roster = self.roster(&cluster, &survey);
+        if leaving {
+            return leave::step(&self.objects, cluster, self.link.as_ref(), &settings_map).await;
+        }
+        leave::set_owner(&self.objects, None).await?;
+
+        let was_member = !cluster.member.is_empty();
+        let (joined, gateways) = match read_settings(&settings_map) {
+            Ok(settings) => {
+                let joined = self.take_part(&mut cluster, &settings, &survey, roster).await?;
+                let is_member = !cluster.member.is_empty();
+                (joined, is_member.then(|| gateway_condition(&cluster, &settings.gateway)))
+            }
+            Err(problem) => (problem, None),
+        };
+        let saved = self.objects.save_cluster(cluster).await?;
+        // A new leader that has not heard from the broker yet has nothing new to say.
+        if joined.reason == reason::PENDING && was_member {
+            return Ok(());
+        }
+        let verdicts: Vec<_> = [(JOINED, joined)].into_iter().chain(gateways).collect();
+        set_conditions(&self.objects.cluster, &saved, &verdicts).await
+    }
+
+    /// Says whether the cluster is in good standing. Its own nodes are looked after either way.
+    async fn take_part(
+        &self,
+        cluster: &mut LocalClusterSpec,
+        settings: &Settings,
+        survey: &Survey,
+        roster: Result<Roster, Verdict>,
+    ) -> Result<Verdict> {
+        let nodes = self.objects.node_facts();
+        let invitation = self.link.as_ref().map(|link| &link.invitation);
+        let member = invitation.map_or(&cluster.member, |invitation| &invitation.member);
+        let local = survey.local(member, settings, &nodes, roster.as_ref().ok());
+        let roster = roster.and_then(|roster| {
+            if cluster.member.is_empty() && roster.own.is_none() {
+                survey::check_ranges(&local, &nodes, Some(&roster))?;
+            }
+            Ok(roster)
+        });
+        if let Some((roster, invitation)) = roster.as_ref().ok().zip(invitation) {
+            cluster.member.clone_from(&invitation.member);
+            cluster.cluster_set.clone_from(&invitation.cluster_set);
+            cluster.transit_ranges.clone_from(&roster.membership.transit_ranges);
+        }
+        cluster.network = settings.network;
+        cluster.pod_ranges.clone_from(&local.pod_ranges);
+        cluster.service_ranges.clone_from(&local.service_ranges);
+        if cluster.member.is_empty() {
+            self.objects.save_peers(BTreeMap::new()).await?;
+        } else {
+            self.objects.label_gateways(&settings.gateway).await?;
+        }
+        self.objects.allocate(cluster).await?;
+        match roster {
+            Ok(roster) => self.exchange(cluster, &local, &roster, survey).await,
+            Err(problem) => Ok(problem),
+        }
+    }
+
+    /// Takes in the other members, and tells them of this one.
+    async fn exchange(
+        &self,
+        cluster: &LocalClusterSpec,
+        local: &Local,
+        roster: &Roster,
+        survey: &Survey,
+    ) -> Result<Verdict> {
+        let admitted = admission::admit(local, &roster.others, &self.objects.peer_specs());
+        self.objects.save_peers(admitted).await?;
+        let advertisement = AdvertisementSpec {
+            cluster_uid: survey.cluster_uid.clone(),
+            version: VERSION.into(),
+            cable: cluster.network.cable,
+            pod_ranges: cluster.pod_ranges.clone(),
+            service_ranges: cluster.service_ranges.clone(),
+            gateways: self.objects.advertised_gateways(cluster),
+            views: admission::views(&self.objects.peer_specs()),
+        };
+        if let Some(link) = &self.link {
+            link.intend(Intent::Advertise(advertisement));
+        }
+        Ok(match roster.own {
+            Some(_) => Verdict::good("Joined", ""),
+            None => Verdict::bad(reason::PENDING, "telling the broker of this cluster"),
+        })
+    }
+
+    /// Keeps the link to the broker in step with the invitation. A bad one leaves the link be.
+    fn roster(&mut self, cluster: &LocalClusterSpec, survey: &Survey) -> Result<Roster, Verdict> {
+        let secret = self.objects.invitation.get(names::INVITATION_SECRET);
+        let bytes =
+            secret.as_ref().and_then(|secret| secret.data.as_ref()?.get(names::INVITATION_KEY));
+        let invitation = match bytes {
+            Some(bytes) => Invitation::parse(&bytes.0).map_err(|error| error.to_string()),
+            None => {
+                Err(format!("the Secret {} is missing: install again", names::INVITATION_SECRET))
+            }
+        };
+        let invitation =
+            invitation.map_err(|message| Verdict::bad("InvalidInvitation", message))?;
+        survey::check_invitation(cluster, &invitation)?;
+        let link = self.link.take().filter(|link| link.invitation == invitation);
+        let start = || Link::start(&self.client, invitation, &survey.cluster_uid, &self.wakeup);
+        self.link.insert(link.unwrap_or_else(start)).roster()
+    }
+
+    async fn survey(&mut self) -> Result<Survey> {
+        if let Some((survey, _)) = self.survey.as_ref().filter(|(_, at)| at.elapsed() < RESURVEY) {
+            return Ok(survey.clone());
+        }
+        let survey = Survey::take(&self.client, names::NAMESPACE).await?;
+        self.survey = Some((survey.clone(), Instant::now()));
+        Ok(survey)
+    }
+}
+
+fn read_settings(map: &ConfigMap) -> Result<Settings, Verdict> {
+    Settings::from_config_map(map).map_err(|error| {
+        Verdict::bad(
+            "InvalidSettings",
+            format!("{error}. Correct the chart's values, and upgrade the release"),
+        )
+    })
+}

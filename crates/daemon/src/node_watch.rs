@@ -1,0 +1,127 @@
+//! Gathers a node's inputs from the local API server, or from disk while that is away.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::{Client, ResourceExt};
+use tokio::time::{Instant, sleep};
+use tombolo_api::{
+    condition::{Verdict, reason},
+    local::{LocalCluster, PeerCluster, TransitNode},
+    names,
+};
+use tombolo_plan::{NodeInputs, ipv4};
+
+use crate::{Mirror, NodeDaemon, StateDir, Task, Wakeup};
+
+/// What a node's daemon is to do.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Assignment {
+    /// Change nothing: it is not known yet.
+    Wait,
+    Serve(Arc<NodeInputs>),
+    Leave,
+}
+
+pub struct NodeWatch {
+    client: Client,
+    name: String,
+    wakeup: Wakeup,
+    state: StateDir,
+    file: &'static str,
+    cluster: Mirror<LocalCluster>,
+    peers: Mirror<PeerCluster>,
+    own_node: Mirror<TransitNode>,
+    /// On gateways only, so that a worker's traffic does not grow with the cluster.
+    all_nodes: Option<Mirror<TransitNode>>,
+    last: Assignment,
+    started: Instant,
+    _patience: Task,
+}
+
+/// How long the API server has before the inputs on disk, which may be stale, are used.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+impl NodeWatch {
+    /// `file` is where this daemon keeps its last inputs.
+    pub fn start(daemon: &NodeDaemon, file: &'static str, wakeup: &Wakeup) -> Self {
+        let (client, timer) = (&daemon.client, wakeup.clone());
+        Self {
+            client: client.clone(),
+            name: daemon.node.clone(),
+            wakeup: wakeup.clone(),
+            state: daemon.state.clone(),
+            file,
+            cluster: Mirror::ours(client, Some(names::LOCAL_CLUSTER), wakeup),
+            peers: Mirror::ours(client, None, wakeup),
+            own_node: Mirror::ours(client, Some(&daemon.node), wakeup),
+            all_nodes: None,
+            last: Assignment::Wait,
+            started: Instant::now(),
+            _patience: Task::spawn(async move {
+                sleep(PATIENCE).await;
+                timer.notify_one();
+            }),
+        }
+    }
+
+    /// The newest complete assignment. Missing objects never undo an earlier one.
+    pub fn assignment(&mut self) -> Assignment {
+        match self.read() {
+            Some(current) if current != self.last => {
+                if let Assignment::Serve(inputs) = &current {
+                    self.state.remember(self.file, &**inputs);
+                }
+                self.last = current;
+            }
+            None if self.api_server_is_away() && self.last == Assignment::Wait => {
+                let stored = self.state.recall::<NodeInputs>(self.file);
+                if let Some(inputs) = stored.filter(|inputs| inputs.name == self.name) {
+                    tracing::warn!("the API server is silent: using the last known inputs");
+                    self.last = Assignment::Serve(Arc::new(inputs));
+                }
+            }
+            _ => {}
+        }
+        self.last.clone()
+    }
+
+    /// Why a daemon that was told to wait is not ready.
+    pub fn waiting(&self) -> Verdict {
+        let cause = match self.cluster.is_loaded() {
+            true => "the controller has given this node no address yet: see `tombolo status`",
+            false => "waiting for the API server",
+        };
+        Verdict::bad(reason::PENDING, cause)
+    }
+
+    fn api_server_is_away(&self) -> bool {
+        !self.cluster.is_loaded() && self.started.elapsed() >= PATIENCE
+    }
+
+    fn read(&mut self) -> Option<Assignment> {
+        let cluster = self.cluster.get(names::LOCAL_CLUSTER)?.spec.clone();
+        if cluster.leaving {
+            return Some(Assignment::Leave);
+        }
+        let mut other_nodes = Vec::new();
+        if cluster.gateways.iter().any(|gateway| gateway.node == self.name) {
+            let start = || Mirror::ours(&self.client, None, &self.wakeup);
+            let all =
+                Some(self.all_nodes.get_or_insert_with(start)).filter(|all| all.is_loaded())?;
+            let others = all.list().into_iter().filter(|node| node.name_any() != self.name);
+            other_nodes.extend(others.map(|node| node.spec.clone()));
+        } else {
+            self.all_nodes = None;
+        }
+        let node = self.own_node.get(&self.name)?.spec.clone();
+        let peers = self.peers.is_loaded().then(|| self.peers.list())?;
+        Some(Assignment::Serve(Arc::new(NodeInputs {
+            name: self.name.clone(),
+            transit: ipv4(&node.transit_addresses)?,
+            node,
+            cluster,
+            other_nodes,
+            peers: peers.iter().map(|peer| (peer.name_any(), peer.spec.clone())).collect(),
+        })))
+    }
+}

@@ -1,0 +1,63 @@
+//! Files on the node that outlive a container.
+
+use std::{
+    fs::{self, DirBuilder},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::DirBuilderExt,
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result};
+use serde::{Serialize, de::DeserializeOwned};
+use tempfile::NamedTempFile;
+
+/// Its files are readable by their owner only, and are replaced whole or not at all.
+#[derive(Clone, Debug)]
+pub struct StateDir(pub PathBuf);
+
+impl StateDir {
+    pub fn read(&self, name: &str) -> Result<Option<String>> {
+        let path = self.0.join(name);
+        match fs::read(&path) {
+            Ok(bytes) => Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    pub fn write(&self, name: &str, contents: &str) -> Result<()> {
+        let path = self.0.join(name);
+        let write = || -> io::Result<()> {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            let mut file = NamedTempFile::new_in(&self.0)?;
+            file.write_all(contents.as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            Ok(())
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// For what only saves time after a restart, and may therefore be missing or unreadable.
+    pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(&self.read(name).ok()??).ok()
+    }
+
+    pub fn remember(&self, name: &str, value: &impl Serialize) {
+        let written = serde_json::to_string(value).map_err(Into::into);
+        if let Err(error) = written.and_then(|json| self.write(name, &json)) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Deletes every file. The folder itself is a mount point.
+    pub fn clear(&self) -> Result<()> {
+        let clear = || fs::read_dir(&self.0)?.try_for_each(|entry| fs::remove_file(entry?.path()));
+        match clear() {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot empty {}", self.0.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Devices and their addresses.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{DelAddress, DelLink, GetAddress, NewAddress, NewLink},
+    address::{AddressAttribute, AddressMessage},
+    link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+};
+use nix::errno::Errno;
+use rtnetlink::{LinkUnspec, LinkVxlan, LinkWireguard};
+use tombolo_plan::host::{Device, Owner, Vxlan, mac};
+
+use crate::{
+    Failures, neighbours,
+    netlink::{self, Netlink, attribute},
+    sysctl,
+};
+
+const VNI: u32 = 1;
+
+pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &[Device]) -> Result<()> {
+    let mut failures = Failures::default();
+    for name in owner.devices() {
+        let result = match wanted.iter().find(|device| device.name == name) {
+            Some(device) => configure(netlink, device).await,
+            None => remove(netlink, &name).await,
+        };
+        failures.note(result.with_context(|| format!("device {name}")));
+    }
+    failures.into_result()
+}
+
+pub async fn mtu_at(netlink: &Netlink, address: IpAddr) -> Result<Option<u32>> {
+    let addresses = addresses(netlink).await?;
+    let Some((_, message)) = addresses.iter().find(|(held, _)| *held == address) else {
+        return Ok(None);
+    };
+    let link = netlink.link_at(message.header.index).await?;
+    Ok(link.and_then(|link| attribute!(link.attributes, LinkAttribute::Mtu).copied()))
+}
+
+pub async fn kernel_wireguard(netlink: &Netlink, name: &str) -> Result<bool> {
+    let link = netlink.link_named(name).await?;
+    if link
+        .is_some_and(|link| attribute!(info(&link), LinkInfo::Kind) == Some(&InfoKind::Wireguard))
+    {
+        return Ok(true);
+    }
+    remove(netlink, name).await?;
+    match netlink.create(NewLink(LinkWireguard::new(name).build())).await {
+        Ok(()) => Ok(true),
+        Err(error) if netlink::is(&error, Errno::EOPNOTSUPP) => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("cannot create {name}")),
+    }
+}
+
+async fn remove(netlink: &Netlink, name: &str) -> Result<()> {
+    if let Some(link) = netlink.link_named(name).await? {
+        tracing::info!("deleting device {name}");
+        netlink.delete(DelLink(LinkUnspec::new_with_index(link.header.index).build())).await?;
+    }
+    Ok(())
+}
+
+async fn configure(netlink: &Netlink, device: &Device) -> Result<()> {
+    let mut link = netlink.link_named(&device.name).await?;
+    if let Some(vxlan) = &device.vxlan
+        && !link.as_ref().is_some_and(|link| is_vxlan(link, vxlan))
+    {
+        remove(netlink, &device.name).await?;
+        create_vxlan(netlink, device, vxlan).await?;
+        link = netlink.link_named(&device.name).await?;
+    }
+    let link = link.context("it does not exist")?;
+    let index = link.header.index;
+    sysctl::loosen_reverse_path(&device.name)?;
+    set_address(netlink, index, device.address).await.context("cannot set its address")?;
+
+    let mac = mac(device.address).to_vec();
+    let wrong_mac =
+        device.vxlan.is_some() && !link.attributes.contains(&LinkAttribute::Address(mac.clone()));
+    let wrong_mtu = !link.attributes.contains(&LinkAttribute::Mtu(device.mtu));
+    if wrong_mac || wrong_mtu || !link.header.flags.contains(LinkFlags::Up) {
+        tracing::info!("setting {} up, with MTU {}", device.name, device.mtu);
+        let change = LinkUnspec::new_with_index(index).mtu(device.mtu).up();
+        let change = if wrong_mac { change.address(mac) } else { change };
+        netlink.create(NewLink(change.build())).await.with_context(|| match &device.vxlan {
+            Some(vxlan) => format!("cannot set it up (is UDP port {} free?)", vxlan.port),
+            None => "cannot set it up".into(),
+        })?;
+    }
+    match &device.vxlan {
+        Some(vxlan) => neighbours::apply(netlink, index, vxlan).await,
+        None => Ok(()),
+    }
+}
+
+async fn create_vxlan(netlink: &Netlink, device: &Device, vxlan: &Vxlan) -> Result<()> {
+    tracing::info!("creating device {}", device.name);
+    // With its MAC from birth, udev has no reason to give it another.
+    let link = LinkVxlan::new(&device.name, VNI).address(mac(device.address).to_vec());
+    let link = link.port(vxlan.port).learning(false);
+    let link = match vxlan.local {
+        Some(IpAddr::V4(local)) => link.local(local),
+        Some(IpAddr::V6(local)) => link.local6(local),
+        None => link,
+    };
+    let created = netlink.create(NewLink(link.build())).await;
+    created.with_context(|| format!("cannot create it on UDP port {}", vxlan.port))
+}
+
+fn info(link: &LinkMessage) -> &[LinkInfo] {
+    attribute!(link.attributes, LinkAttribute::LinkInfo).map_or(&[], Vec::as_slice)
+}
+
+fn is_vxlan(link: &LinkMessage, wanted: &Vxlan) -> bool {
+    let Some(InfoData::Vxlan(data)) = attribute!(info(link), LinkInfo::Data) else { return false };
+    let local = attribute!(data, InfoVxlan::Local).map(|&local| IpAddr::V4(local));
+    let local = local.or(attribute!(data, InfoVxlan::Local6).map(|&local| IpAddr::V6(local)));
+    let fixed = [InfoVxlan::Id(VNI), InfoVxlan::Port(wanted.port), InfoVxlan::Learning(false)];
+    local == wanted.local && fixed.iter().all(|setting| data.contains(setting))
+}
+
+async fn addresses(netlink: &Netlink) -> Result<Vec<(IpAddr, AddressMessage)>> {
+    let mut request = AddressMessage::default();
+    request.header.family = AddressFamily::Inet;
+    let replies = netlink.dump(GetAddress(request)).await?.into_iter();
+    let addresses = replies.filter_map(|reply| match reply {
+        NewAddress(message) => {
+            Some((*attribute!(message.attributes, AddressAttribute::Local)?, message))
+        }
+        _ => None,
+    });
+    Ok(addresses.collect())
+}
+
+async fn set_address(netlink: &Netlink, index: u32, wanted: IpAddr) -> Result<()> {
+    let mut present = false;
+    for (address, message) in addresses(netlink).await? {
+        match (message.header.index == index, address == wanted) {
+            (true, true) => present = true,
+            (true, false) => netlink.delete(DelAddress(message)).await?,
+            (false, _) => {}
+        }
+    }
+    if !present {
+        let mut message = AddressMessage::default();
+        message.header.family = AddressFamily::Inet;
+        message.header.prefix_len = 32;
+        message.header.index = index;
+        message.attributes =
+            vec![AddressAttribute::Local(wanted), AddressAttribute::Address(wanted)];
+        netlink.replace(NewAddress(message)).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Notices when someone else may have changed what Tombolo owns.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use netlink_packet_route::RouteNetlinkMessage;
+use nix::{libc, net::if_::if_indextoname};
+use rtnetlink::{
+    packet_core::{NetlinkMessage, NetlinkPayload},
+    sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket, protocols},
+};
+use tokio::time::{Instant, sleep_until};
+use tombolo_api::names::DEVICE_PREFIX;
+use tombolo_plan::host::Owner;
+
+use crate::{Host, routes, rules};
+
+pub struct Drift {
+    routing: Events,
+    firewall: Events,
+    due: Instant,
+    firewalls_due: Instant,
+}
+
+struct Events {
+    socket: TokioSocket,
+    buffer: Vec<u8>,
+}
+
+/// One change comes as a burst of events, and a fight with another daemon must not spin.
+const SETTLE: Duration = Duration::from_millis(50);
+/// For what has no event: iptables-legacy, and the underlay's MTU.
+const POLL: Duration = Duration::from_secs(10);
+
+/// A netconf event begins with the netlink header, the family, and the device index attribute.
+const NETCONF_INDEX_AT: usize = 16 + 4 + 4;
+
+impl Drift {
+    pub fn watch() -> Result<Self> {
+        let routing = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_NEIGH,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV4_NETCONF,
+        ];
+        let firewall = [libc::NFNLGRP_NFTABLES.cast_unsigned()];
+        Ok(Self {
+            routing: Events::subscribe(protocols::NETLINK_ROUTE, &routing)?,
+            firewall: Events::subscribe(protocols::NETLINK_NETFILTER, &firewall)?,
+            due: Instant::now() + POLL,
+            firewalls_due: Instant::now() + POLL,
+        })
+    }
+
+    /// Returns when `host` should be held against its plan again. Safe to cancel.
+    pub async fn suspected(&mut self, host: &mut Host) {
+        loop {
+            let soon = || Instant::now() + SETTLE;
+            tokio::select! {
+                () = sleep_until(self.due.min(self.firewalls_due)) => break,
+                events = self.routing.next() => {
+                    if events.is_none_or(|events| concerns(events, host.owner)) {
+                        self.due = self.due.min(soon());
+                    }
+                }
+                events = self.firewall.next() => {
+                    if events.is_none_or(names_us) {
+                        self.firewalls_due = self.firewalls_due.min(soon());
+                    }
+                }
+            }
+        }
+        let now = Instant::now();
+        self.due = now + POLL;
+        if self.firewalls_due <= now {
+            self.firewalls_due = now + POLL;
+            host.distrust_firewalls();
+        }
+    }
+}
+
+impl Events {
+    fn subscribe(protocol: isize, groups: &[u32]) -> Result<Self> {
+        let mut socket = TokioSocket::new(protocol)?;
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        let bound = socket.socket_mut().bind(&SocketAddr::new(0, mask));
+        bound.context("cannot listen to the kernel's network events (is NET_ADMIN granted?)")?;
+        Ok(Self { socket, buffer: Vec::with_capacity(16 * 1024) })
+    }
+
+    /// Nothing means that events were lost.
+    async fn next(&mut self) -> Option<&[u8]> {
+        self.buffer.clear();
+        self.socket.recv(&mut self.buffer).await.ok()?;
+        Some(&self.buffer)
+    }
+}
+
+fn concerns(event: &[u8], owner: Owner) -> bool {
+    use RouteNetlinkMessage::{DelNeighbour, DelRoute, DelRule, NewNeighbour, NewRoute, NewRule};
+    let Ok(message) = NetlinkMessage::<RouteNetlinkMessage>::deserialize(event) else {
+        // The parser does not know netconf events, which tell of a changed rp_filter.
+        let index = event.get(NETCONF_INDEX_AT..).and_then(<[u8]>::first_chunk);
+        return index.is_some_and(|index| is_our_device(u32::from_ne_bytes(*index)));
+    };
+    match message.payload {
+        NetlinkPayload::InnerMessage(NewRoute(route) | DelRoute(route)) => {
+            routes::table(&route, owner).is_some()
+        }
+        NetlinkPayload::InnerMessage(NewRule(rule) | DelRule(rule)) => {
+            rules::read(&rule, owner).is_some()
+        }
+        NetlinkPayload::InnerMessage(NewNeighbour(entry) | DelNeighbour(entry)) => {
+            is_our_device(entry.header.ifindex)
+        }
+        _ => names_us(event),
+    }
+}
+
+/// Our tables, our iptables rules, our links and their addresses all carry the name.
+fn names_us(bytes: &[u8]) -> bool {
+    bytes.windows(DEVICE_PREFIX.len()).any(|window| window == DEVICE_PREFIX.as_bytes())
+}
+
+fn is_our_device(index: u32) -> bool {
+    if_indextoname(index).is_ok_and(|name| names_us(name.as_bytes()))
+}

@@ -1,0 +1,129 @@
+//! Requests to the kernel's routing netlink.
+
+use std::{collections::BTreeMap, io};
+
+use futures::StreamExt;
+use netlink_packet_route::{
+    RouteNetlinkMessage,
+    link::{LinkAttribute, LinkMessage},
+};
+use nix::errno::Errno;
+use rtnetlink::{
+    Handle,
+    packet_core::{
+        NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
+        NetlinkPayload,
+    },
+};
+use tokio::task::JoinHandle;
+
+pub struct Netlink {
+    handle: Handle,
+    connection: JoinHandle<()>,
+}
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection()?;
+        Ok(Self { handle, connection: tokio::spawn(connection) })
+    }
+
+    pub async fn dump(&self, request: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+        self.request(request, NLM_F_DUMP).await
+    }
+
+    /// Creates something, or changes a link that exists.
+    pub async fn create(&self, request: RouteNetlinkMessage) -> io::Result<()> {
+        self.request(request, NLM_F_ACK | NLM_F_CREATE).await.map(drop)
+    }
+
+    pub async fn replace(&self, request: RouteNetlinkMessage) -> io::Result<()> {
+        self.request(request, NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE).await.map(drop)
+    }
+
+    /// Succeeds if the thing is gone already.
+    pub async fn delete(&self, request: RouteNetlinkMessage) -> io::Result<()> {
+        let gone = [Errno::ENOENT, Errno::ESRCH, Errno::ENODEV, Errno::EADDRNOTAVAIL];
+        match self.request(request, NLM_F_ACK).await {
+            Err(error) if !gone.iter().any(|errno| is(&error, *errno)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn link_named(&self, name: &str) -> io::Result<Option<LinkMessage>> {
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
+        self.link(request).await
+    }
+
+    pub async fn link_at(&self, index: u32) -> io::Result<Option<LinkMessage>> {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        self.link(request).await
+    }
+
+    /// The indexes of those of `names` that exist.
+    pub async fn indexes(
+        &self,
+        names: impl IntoIterator<Item = String>,
+    ) -> io::Result<BTreeMap<String, u32>> {
+        let mut indexes = BTreeMap::new();
+        for name in names {
+            if let Some(link) = self.link_named(&name).await? {
+                indexes.insert(name, link.header.index);
+            }
+        }
+        Ok(indexes)
+    }
+
+    async fn link(&self, request: LinkMessage) -> io::Result<Option<LinkMessage>> {
+        match self.request(RouteNetlinkMessage::GetLink(request), 0).await {
+            Ok(replies) => Ok(replies.into_iter().find_map(|reply| match reply {
+                RouteNetlinkMessage::NewLink(link) => Some(link),
+                _ => None,
+            })),
+            Err(error) if is(&error, Errno::ENODEV) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn request(
+        &self,
+        request: RouteNetlinkMessage,
+        flags: u16,
+    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+        let mut message = NetlinkMessage::from(request);
+        message.header.flags = NLM_F_REQUEST | flags;
+        let mut stream = self.handle.clone().request(message).map_err(io::Error::other)?;
+        let mut replies = Vec::new();
+        while let Some(reply) = stream.next().await {
+            match reply.payload {
+                NetlinkPayload::InnerMessage(reply) => replies.push(reply),
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                _ => {}
+            }
+        }
+        Ok(replies)
+    }
+}
+
+impl Drop for Netlink {
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+pub fn is(error: &io::Error, errno: Errno) -> bool {
+    error.raw_os_error() == Some(errno as i32)
+}
+
+/// The value of the first attribute of one variant.
+macro_rules! attribute {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $variant(value) => Some(value),
+            _ => None,
+        })
+    };
+}
+pub(crate) use attribute;

@@ -1,0 +1,156 @@
+//! The routes in Tombolo's tables.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr},
+};
+
+use anyhow::{Context, Result};
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHop,
+        RouteNextHopFlags, RouteProtocol, RouteScope, RouteType,
+    },
+};
+use tombolo_api::Range;
+use tombolo_plan::host::{Hop, Owner, Route, Table, Target};
+
+use crate::{
+    Failures,
+    netlink::{Netlink, attribute},
+};
+
+type Indexes = BTreeMap<String, u32>;
+
+pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) -> Result<()> {
+    let devices = [Owner::Agent, Owner::Gateway].into_iter().flat_map(Owner::devices);
+    let indexes = netlink.indexes(devices).await?;
+    let mut request = RouteMessage::default();
+    request.header.address_family = AddressFamily::Inet;
+    let mut present = BTreeMap::new();
+    for reply in netlink.dump(GetRoute(request)).await? {
+        if let NewRoute(message) = reply
+            && let Some(route) = read(&message, owner, &indexes)
+        {
+            present.insert(route, message);
+        }
+    }
+
+    // Replace before deleting, so that a changed route is never absent.
+    let mut failures = Failures::default();
+    let mut replaced = BTreeSet::new();
+    for route in wanted.iter().filter(|route| !present.contains_key(route)) {
+        tracing::debug!("setting route {route}");
+        let set = async { anyhow::Ok(netlink.replace(NewRoute(write(route, &indexes)?)).await?) };
+        failures.note(set.await.with_context(|| format!("route {route}")));
+        replaced.insert(key(route));
+    }
+    for (route, mut message) in present {
+        if !wanted.contains(&route) && !replaced.contains(&key(&route)) {
+            tracing::debug!("deleting route {route}");
+            // The kernel reports flags, such as "link down", that it does not accept.
+            message.header.flags = RouteFlags::empty();
+            message
+                .attributes
+                .retain(|attribute| !matches!(attribute, RouteAttribute::MultiPath(_)));
+            let deleted = netlink.delete(DelRoute(message)).await;
+            failures.note(deleted.with_context(|| format!("deleting route {route}")));
+        }
+    }
+    failures.into_result()
+}
+
+pub fn table(message: &RouteMessage, owner: Owner) -> Option<Table> {
+    let id = *attribute!(message.attributes, RouteAttribute::Table)?;
+    owner.tables().into_iter().find(|table| *table as u32 == id)
+}
+
+fn key(route: &Route) -> (Table, Range, u32) {
+    (route.table, route.destination, route.metric)
+}
+
+fn read(message: &RouteMessage, owner: Owner, indexes: &Indexes) -> Option<Route> {
+    let table = table(message, owner)?;
+    let attributes = &message.attributes;
+    let hop = |index: u32, attributes: &[RouteAttribute]| Hop {
+        device: indexes
+            .iter()
+            .find(|(_, i)| **i == index)
+            .map_or(String::new(), |(n, _)| n.clone()),
+        via: attribute!(attributes, RouteAttribute::Gateway).and_then(ip),
+    };
+    let hops = match attribute!(attributes, RouteAttribute::MultiPath) {
+        Some(hops) => hops.iter().map(|next| hop(next.interface_index, &next.attributes)).collect(),
+        None => {
+            Vec::from_iter(attribute!(attributes, RouteAttribute::Oif).map(|i| hop(*i, attributes)))
+        }
+    };
+    let target = match message.header.kind {
+        RouteType::Throw => Target::Throw,
+        RouteType::Unreachable => Target::Unreachable,
+        RouteType::Prohibit => Target::Prohibit,
+        _ => Target::Forward {
+            hops,
+            source: attribute!(attributes, RouteAttribute::PrefSource).and_then(ip),
+            mtu: attribute!(attributes, RouteAttribute::Metrics)
+                .and_then(|metrics| attribute!(metrics, RouteMetric::Mtu).copied()),
+        },
+    };
+    let first = attribute!(attributes, RouteAttribute::Destination).and_then(ip);
+    let first = first.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    Some(Route {
+        table,
+        destination: Range::around(first, message.header.destination_prefix_length)?,
+        metric: attribute!(attributes, RouteAttribute::Priority).copied().unwrap_or(0),
+        target,
+    })
+}
+
+fn write(route: &Route, indexes: &Indexes) -> Result<RouteMessage> {
+    let mut message = RouteMessage::default();
+    message.header.address_family = AddressFamily::Inet;
+    message.header.destination_prefix_length = route.destination.prefix();
+    message.header.protocol = RouteProtocol::Kernel;
+    message.header.scope = RouteScope::Universe;
+    message.header.kind = match route.target {
+        Target::Forward { .. } => RouteType::Unicast,
+        Target::Throw => RouteType::Throw,
+        Target::Unreachable => RouteType::Unreachable,
+        Target::Prohibit => RouteType::Prohibit,
+    };
+    message.attributes = vec![
+        RouteAttribute::Table(route.table as u32),
+        RouteAttribute::Destination(route.destination.first().into()),
+        RouteAttribute::Priority(route.metric),
+    ];
+    if let Target::Forward { hops, source, mtu } = &route.target {
+        let hops = hops.iter().map(|hop| next_hop(hop, indexes)).collect::<Result<_>>()?;
+        message.attributes.push(RouteAttribute::MultiPath(hops));
+        message.attributes.extend(source.map(|source| RouteAttribute::PrefSource(source.into())));
+        message
+            .attributes
+            .extend(mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+    }
+    Ok(message)
+}
+
+fn next_hop(hop: &Hop, indexes: &Indexes) -> Result<RouteNextHop> {
+    let mut next = RouteNextHop::default();
+    next.interface_index =
+        *indexes.get(&hop.device).with_context(|| format!("{} does not exist", hop.device))?;
+    if let Some(via) = hop.via {
+        next.flags = RouteNextHopFlags::Onlink;
+        next.attributes.push(RouteAttribute::Gateway(via.into()));
+    }
+    Ok(next)
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some(IpAddr::V4(*address)),
+        RouteAddress::Inet6(address) => Some(IpAddr::V6(*address)),
+        _ => None,
+    }
+}

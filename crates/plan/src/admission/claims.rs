@@ -1,0 +1,113 @@
+//! Who has which addresses, as one cluster sees it.
+
+use std::net::IpAddr;
+
+use tombolo_api::Range;
+
+use super::{Local, Member};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Use {
+    Transit,
+    Pods,
+    Services,
+    Node,
+    Broker,
+    Reserved,
+}
+
+struct Claim {
+    holder: String,
+    purpose: Use,
+    range: Range,
+}
+
+#[derive(Default)]
+pub(super) struct Claims(Vec<Claim>);
+
+/// This network, loopback, link-local and multicast.
+const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4"];
+
+impl Claims {
+    pub fn of_local(local: &Local) -> Self {
+        let mut claims = Self::default();
+        claims.add("", Use::Reserved, RESERVED.iter().filter_map(|r| r.parse::<Range>().ok()));
+        claims.add(&local.member, Use::Transit, local.transit_ranges.iter().copied());
+        claims.add(&local.member, Use::Pods, local.pod_ranges.iter().copied());
+        claims.add(&local.member, Use::Services, local.service_ranges.iter().copied());
+        claims.add(&local.member, Use::Node, local.node_addresses.iter().copied());
+        claims.add("", Use::Broker, local.broker_addresses.iter().copied());
+        claims
+    }
+
+    /// What `member` is known to use besides its pod ranges.
+    pub fn of_member(member: &Member) -> Self {
+        let mut claims = Self::of_gateways(member);
+        claims.add(
+            &member.name,
+            Use::Services,
+            member.advertisement.service_ranges.iter().copied(),
+        );
+        claims
+    }
+
+    pub fn of_gateways(member: &Member) -> Self {
+        let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
+        let mut claims = Self::default();
+        claims.add(&member.name, Use::Node, lanes.flat_map(|l| &l.candidates).map(|c| c.address));
+        claims
+    }
+
+    /// Says what `range` would collide with.
+    pub fn check(&self, holder: &str, purpose: Use, range: Range) -> Result<(), String> {
+        let is_own = |claim: &Claim| claim.holder == holder && claim.purpose == purpose;
+        match self.0.iter().find(|claim| claim.range.overlaps(range) && !is_own(claim)) {
+            None => Ok(()),
+            Some(other) => Err(format!(
+                "{} overlaps {}",
+                describe(holder, purpose, range),
+                describe(&other.holder, other.purpose, other.range)
+            )),
+        }
+    }
+
+    pub fn take(&mut self, holder: &str, purpose: Use, range: Range) -> Result<(), String> {
+        self.check(holder, purpose, range).map(|()| self.add(holder, purpose, [range]))
+    }
+
+    pub fn release(&mut self, holder: &str) {
+        self.0.retain(|claim| claim.holder != holder);
+    }
+
+    pub fn held_by(&self, holder: &str, purpose: Use) -> Vec<Range> {
+        let held = self.0.iter().filter(|claim| claim.holder == holder && claim.purpose == purpose);
+        Range::union(held.map(|claim| claim.range))
+    }
+
+    /// Whether packets to `address` travel on the network between hosts.
+    pub fn is_underlay(&self, address: IpAddr) -> bool {
+        let mut claims = self.0.iter().filter(|claim| claim.range.contains(address));
+        claims.all(|claim| matches!(claim.purpose, Use::Node | Use::Broker))
+    }
+
+    fn add(
+        &mut self,
+        holder: &str,
+        purpose: Use,
+        ranges: impl IntoIterator<Item = impl Into<Range>>,
+    ) {
+        let claim = |range: Range| Claim { holder: holder.to_owned(), purpose, range };
+        self.0.extend(ranges.into_iter().map(Into::into).map(claim));
+    }
+}
+
+fn describe(holder: &str, purpose: Use, range: Range) -> String {
+    match purpose {
+        Use::Transit => format!("{holder}'s transit range {range}"),
+        Use::Pods => format!("{holder}'s pod range {range}"),
+        Use::Services => format!("{holder}'s service range {range}"),
+        Use::Node => format!("{holder}'s node at {}", range.first()),
+        Use::Broker => format!("the broker at {}", range.first()),
+        Use::Reserved => format!("the reserved range {range}"),
+    }
+}

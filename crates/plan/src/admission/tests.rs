@@ -1,0 +1,166 @@
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::samples::{ip, ranges, remote_gateway};
+
+fn east() -> Local {
+    Local {
+        member: "east".into(),
+        cable: Cable::WireGuard,
+        transit_ranges: ranges("252.1.0.0/18"),
+        pod_ranges: ranges("10.1.0.0/16"),
+        service_ranges: ranges("10.101.0.0/16"),
+        node_addresses: vec![ip("172.18.1.11")],
+        broker_addresses: vec![ip("192.168.7.7")],
+    }
+}
+
+fn member(name: &str, index: u16, pods: &str, services: &str) -> Member {
+    let transit_ranges = ranges(&format!("252.{index}.0.0/18"));
+    Member {
+        name: name.into(),
+        membership: MembershipSpec { index, transit_ranges, ..Default::default() },
+        advertisement: AdvertisementSpec {
+            pod_ranges: ranges(pods),
+            service_ranges: ranges(services),
+            gateways: vec![remote_gateway(name, index, 0)],
+            views: vec![View { member: "east".into(), ..Default::default() }],
+            ..Default::default()
+        },
+    }
+}
+
+fn peers(admitted: BTreeMap<String, Admission>) -> BTreeMap<String, PeerClusterSpec> {
+    admitted.into_iter().map(|(name, admission)| (name, admission.peer)).collect()
+}
+
+fn alone(west: Member) -> Admission {
+    admit(&east(), &[west], &BTreeMap::new()).remove("west").unwrap()
+}
+
+#[test]
+fn a_member_with_distinct_ranges_is_routed_once_it_has_accepted_us() {
+    let mut west = member("west", 2, "10.2.0.0/16 fd00::/48", "10.102.0.0/16");
+    assert_eq!(check_joining(&east(), &[west.clone()]), Ok(()));
+    let peer = alone(west.clone()).peer;
+    assert!(peer.routed);
+    assert_eq!(Vec::from_iter(peer.ranges()), ranges("252.2.0.0/18 10.2.0.0/16 10.102.0.0/16"));
+
+    west.advertisement.views.clear();
+    let waiting = alone(west);
+    assert_eq!((waiting.peer.routed, waiting.routed.reason), (false, "AwaitingPeer"));
+    assert_eq!(views(&[("west".into(), waiting.peer)].into())[0].member, "west");
+}
+
+#[test]
+fn a_pod_range_that_would_harm_local_traffic_is_refused_whole() {
+    for (pods, victim) in [
+        ("10.1.0.0/16", "east's pod range 10.1.0.0/16"),
+        ("10.1.7.0/24", "east's pod range 10.1.0.0/16"),
+        ("10.101.0.0/24", "east's service range 10.101.0.0/16"),
+        ("172.18.1.0/24", "east's node at 172.18.1.11"),
+        ("192.168.0.0/16", "the broker at 192.168.7.7"),
+        ("169.254.0.0/24", "the reserved range 169.254.0.0/16"),
+        ("252.1.0.0/24", "east's transit range 252.1.0.0/18"),
+        ("172.18.2.0/24", "west's node at 172.18.2.1"),
+    ] {
+        let west = alone(member("west", 2, &format!("10.2.0.0/16 {pods}"), "10.102.0.0/16"));
+        assert_eq!((west.peer.routed, west.peer.ranges().count()), (false, 0));
+        let expected = format!("west's pod range {pods} overlaps {victim}. ");
+        assert!(west.routed.message.starts_with(&expected), "{}", west.routed.message);
+    }
+}
+
+#[test]
+fn joining_is_refused_whichever_side_would_be_harmed() {
+    let refusal = |local: &Local, pods, services| {
+        check_joining(local, &[member("west", 2, pods, services)]).unwrap_err().message
+    };
+    assert!(refusal(&east(), "10.0.0.0/14", "").contains("overlaps east's pod range"));
+    assert!(refusal(&east(), "10.2.0.0/16", "10.1.0.0/24").contains("west's service range"));
+    let too_wide = Local { pod_ranges: ranges("10.0.0.0/8"), ..east() };
+    assert!(refusal(&too_wide, "11.2.0.0/16", "").contains("Correct --pod-cidr"));
+    let on_class_e = Local { node_addresses: vec![ip("252.1.0.9")], ..east() };
+    assert!(refusal(&on_class_e, "10.2.0.0/16", "").contains("--transit-pool"));
+}
+
+#[test]
+fn a_colliding_service_range_is_left_out_and_blocks_nothing() {
+    let west = member("west", 2, "10.2.0.0/16", "10.101.0.0/16");
+    assert_eq!(check_joining(&east(), std::slice::from_ref(&west)), Ok(()));
+    let west = alone(west);
+    assert!(west.peer.routed && west.peer.service_ranges.is_empty());
+    assert_eq!(west.ranges.reason, "ServiceRangeOverlap");
+}
+
+#[test]
+fn a_newcomer_takes_nothing_from_a_member_in_use_even_with_a_lower_index() {
+    let west = member("west", 5, "10.2.0.0/16", "10.96.0.0/16");
+    let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
+    for (pods, routed) in [("10.2.0.0/16", false), ("10.3.0.0/16", true)] {
+        let north = member("north", 2, pods, "10.96.0.0/16");
+        let after = peers(admit(&east(), &[north, west.clone()], &before));
+        assert_eq!(after["west"], before["west"]);
+        assert_eq!((after["north"].routed, after["north"].service_ranges.len()), (routed, 0));
+    }
+}
+
+#[test]
+fn a_member_that_grows_into_another_keeps_what_it_had() {
+    let mut members = [member("west", 2, "10.2.0.0/24", ""), member("north", 3, "10.2.1.0/24", "")];
+    let before = peers(admit(&east(), &members, &BTreeMap::new()));
+    members[0].advertisement.pod_ranges = ranges("10.2.0.0/23");
+    let after = admit(&east(), &members, &before);
+    assert_eq!(after["west"].ranges.reason, "RangeOverlap");
+    assert_eq!(peers(after), before);
+}
+
+#[test]
+fn with_another_cable_the_ranges_are_kept_but_not_routed() {
+    let mut west = member("west", 2, "10.2.0.0/16", "");
+    west.advertisement.cable = Cable::Vxlan;
+    let west = alone(west);
+    assert_eq!((west.peer.routed, west.routed.reason), (false, "CableMismatch"));
+    assert_eq!(west.peer.pod_ranges, ranges("10.2.0.0/16"));
+}
+
+#[test]
+fn gateways_outside_the_rules_are_left_out() {
+    let mut west = member("west", 2, "10.2.0.0/16", "");
+    let (same_slot, no_such_slot) = (remote_gateway("west", 2, 0), remote_gateway("west", 2, 4));
+    let foreign_address = remote_gateway("west", 3, 1);
+    west.advertisement.gateways.extend([same_slot, no_such_slot, foreign_address]);
+    west.advertisement.gateways[0].lanes[0].candidates[0].address = ip("10.1.0.5");
+    let gateways = alone(west).peer.gateways;
+    assert_eq!(gateways.len(), 1);
+    assert_eq!(Vec::from_iter(gateways[0].lanes.iter().map(|l| l.candidates.len())), [0, 1, 1, 1]);
+}
+
+fn any_range() -> impl Strategy<Value = String> {
+    (0u8..8, 13u8..=16).prop_map(|(second, prefix)| {
+        Range::around([10, second, 0, 0].into(), prefix).unwrap().to_string()
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn whatever_members_advertise_no_address_leads_two_ways_and_the_result_settles(
+        rounds in prop::collection::vec(prop::collection::vec((any_range(), any_range()), 0..5), 1..5),
+    ) {
+        let mut before = BTreeMap::new();
+        for advertised in rounds {
+            let members: Vec<Member> = (2..)
+                .zip(&advertised)
+                .map(|(index, (pods, services))| member(&format!("m{index}"), index, pods, services))
+                .collect();
+            before = peers(admit(&east(), &members, &before));
+            let all: Vec<Range> = before.values().flat_map(PeerClusterSpec::ranges).chain(east().pod_ranges).collect();
+            for (at, range) in all.iter().enumerate() {
+                prop_assert!(!all[..at].iter().any(|other| other.overlaps(*range)), "{all:?}");
+            }
+            prop_assert_eq!(&peers(admit(&east(), &members, &before)), &before);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The route agent's plan: `tombolo.1`, and the way from any node to the gateways.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use tombolo_api::{local::PeerClusterSpec, names::NODE_DEVICE};
+
+use crate::{
+    NodeInputs, firewall,
+    host::{Device, Hop, HostPlan, Neighbour, Route, Rule, Table, Target, Vxlan, priority},
+    ipv4,
+};
+
+/// The gateways that answer probes, by transit address, with the member indexes that each reaches.
+pub type GatewayReach = BTreeMap<IpAddr, BTreeSet<u16>>;
+
+pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> HostPlan {
+    let forward = |hops, mtu| Target::Forward { hops, source: Some(inputs.transit), mtu };
+    let mut routes = BTreeSet::new();
+    for &range in inputs.cluster.transit_ranges.iter().filter(|range| range.is_ipv4()) {
+        let on_link = forward(vec![Hop::new(NODE_DEVICE, None)], None);
+        routes.insert(Route::new(Table::Egress, range, on_link));
+        routes.insert(Route::new(Table::Guard, range, Target::Unreachable));
+    }
+    routes.extend(inputs.remote_ranges().map(|r| Route::new(Table::Guard, r, Target::Unreachable)));
+    for (_, peer) in inputs.routed_peers() {
+        let gateways = gateways_toward(peer, inputs, reach);
+        // A gateway uses its own lanes whenever they are as good as any.
+        if gateways.is_empty() || gateways.contains(&inputs.transit) {
+            continue;
+        }
+        let hops = gateways.into_iter().map(|via| Hop::new(NODE_DEVICE, Some(via))).collect();
+        let target = forward(hops, Some(inputs.cable_mtu(underlay_mtu)));
+        routes.extend(peer.ranges().map(|range| Route::new(Table::Egress, range, target.clone())));
+    }
+    let rule = |priority, table| Rule { priority, from_device: None, table };
+    HostPlan {
+        devices: vec![node_device(inputs, underlay_mtu)],
+        routes,
+        rules: [rule(priority::EGRESS, Table::Egress), rule(priority::GUARD, Table::Guard)].into(),
+        firewall: Some(firewall::agent(inputs)),
+        open_host_firewall: true,
+        hash_on_ports: inputs.cluster.network.hash_on_ports,
+    }
+}
+
+/// The transit addresses of this cluster's gateways.
+pub fn gateways(inputs: &NodeInputs) -> impl Iterator<Item = IpAddr> {
+    inputs.cluster.gateways.iter().filter_map(|gateway| ipv4(&gateway.transit_addresses))
+}
+
+/// Those that reach `peer`. When none seems to, the probes may be wrong, so use them all.
+fn gateways_toward(
+    peer: &PeerClusterSpec,
+    inputs: &NodeInputs,
+    reach: &GatewayReach,
+) -> Vec<IpAddr> {
+    let reaches = |gateway: &IpAddr| reach.get(gateway).is_some_and(|r| r.contains(&peer.index));
+    let working: Vec<IpAddr> = gateways(inputs).filter(reaches).collect();
+    if working.is_empty() { gateways(inputs).collect() } else { working }
+}
+
+fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
+    let port = inputs.cluster.network.ports.nodes;
+    let hosts: Vec<(&Vec<IpAddr>, IpAddr)> = if inputs.slot().is_some() {
+        inputs.other_nodes.iter().map(|node| (&node.transit_addresses, node.address)).collect()
+    } else {
+        inputs.cluster.gateways.iter().map(|g| (&g.transit_addresses, g.address)).collect()
+    };
+    let neighbours = hosts.into_iter().filter_map(|(transit, address)| {
+        Some(Neighbour { transit: ipv4(transit)?, endpoint: SocketAddr::new(address, port) })
+    });
+    Device {
+        name: NODE_DEVICE.into(),
+        address: inputs.transit,
+        mtu: NodeInputs::node_device_mtu(underlay_mtu),
+        vxlan: Some(Vxlan {
+            port,
+            local: Some(inputs.node.address),
+            neighbours: neighbours.collect(),
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tombolo_api::text::list;
+
+    use super::*;
+    use crate::samples::{WEST, ip, on_node, routes_to};
+
+    const VIA_BOTH: &str =
+        "Egress: 10.2.0.0/16 via 252.1.0.1 dev tombolo.1, via 252.1.0.2 dev tombolo.1";
+    const VIA_SECOND: &str = "Egress: 10.2.0.0/16 via 252.1.0.2 dev tombolo.1";
+    const GUARD: &str = "Guard: 10.2.0.0/16 unreachable";
+
+    fn west_from(inputs: &NodeInputs, reaching: &[&str]) -> Vec<String> {
+        let reach = reaching.iter().map(|gateway| (ip(gateway), [WEST].into())).collect();
+        routes_to("10.2.0.0/16", &plan(inputs, &reach, 1500))
+    }
+
+    #[test]
+    fn a_worker_spreads_over_the_gateways_that_reach_the_peer() {
+        assert_eq!(west_from(&on_node(3), &["252.1.0.1", "252.1.0.2"]), [VIA_BOTH, GUARD]);
+        assert_eq!(west_from(&on_node(3), &["252.1.0.2"]), [VIA_SECOND, GUARD]);
+    }
+
+    #[test]
+    fn when_every_gateway_looks_dead_all_are_used() {
+        assert_eq!(west_from(&on_node(3), &[]), [VIA_BOTH, GUARD]);
+    }
+
+    #[test]
+    fn a_gateway_detours_through_its_sibling_only_while_its_own_lanes_are_worse() {
+        assert_eq!(west_from(&on_node(1), &["252.1.0.1", "252.1.0.2"]), [GUARD]);
+        assert_eq!(west_from(&on_node(1), &["252.1.0.2"]), [VIA_SECOND, GUARD]);
+        assert_eq!(west_from(&on_node(1), &[]), [GUARD]);
+    }
+
+    #[test]
+    fn traffic_that_cannot_be_carried_is_refused() {
+        let mut unrouted = on_node(3);
+        unrouted.peers.get_mut("west").unwrap().routed = false;
+        assert_eq!(west_from(&unrouted, &["252.1.0.1"]), [GUARD]);
+        let mut no_gateway = on_node(3);
+        no_gateway.cluster.gateways.clear();
+        assert_eq!(west_from(&no_gateway, &[]), [GUARD]);
+    }
+
+    #[test]
+    fn a_worker_knows_only_the_gateways_and_a_gateway_every_node() {
+        let known = |node| {
+            let device = node_device(&on_node(node), 1500);
+            list(device.vxlan.unwrap().neighbours.iter().map(|n| n.endpoint))
+        };
+        assert_eq!(known(3), "172.18.1.1:4801, 172.18.1.2:4801");
+        assert_eq!(known(1), "172.18.1.2:4801, 172.18.1.3:4801, 172.18.1.4:4801");
+    }
+
+    #[test]
+    fn jumbo_frames_at_home_do_not_raise_the_mtu_toward_other_clusters() {
+        let plan = plan(&on_node(3), &GatewayReach::new(), 9001);
+        let mtus = plan.routes.iter().filter_map(|route| match route.target {
+            Target::Forward { mtu, .. } => mtu,
+            _ => None,
+        });
+        assert_eq!(list(mtus), "1420, 1420, 1420");
+    }
+}

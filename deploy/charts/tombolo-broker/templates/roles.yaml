@@ -1,0 +1,23 @@
+# Bound to each member in all namespaces.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tombolo-broker-reader
+rules:
+  - apiGroups: [tombolo.dev]
+    resources: [memberships, advertisements]
+    verbs: [get, list, watch]
+---
+# Bound to each member in its own namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: tombolo-broker-writer
+rules:
+  - apiGroups: [tombolo.dev]
+    resources: [advertisements]
+    verbs: [create, update, delete]
+  # A member renews its own credential.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    verbs: [create]

@@ -1,0 +1,12 @@
+{{- if ne .Release.Namespace "tombolo-broker" }}
+{{- fail "the broker lives in the namespace tombolo-broker: give --namespace tombolo-broker --create-namespace" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tombolo-broker
+  namespace: {{ .Release.Namespace }}
+data:
+  url: {{ .Values.url | quote }}
+  transitPool: {{ .Values.transitPool | quote }}
+  aliasPool: {{ .Values.aliasPool | quote }}

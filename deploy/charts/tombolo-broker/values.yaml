@@ -1,0 +1,8 @@
+# The URL at which members reach this API server. Empty: the one in the kubeconfig of whoever
+# runs `tombolo invite`.
+url: ""
+
+# Each member gets a /18 of this for its nodes' transit addresses, and a /16 of the alias pool.
+# No member may use either pool for anything else. A change affects only later members.
+transitPool: 252.0.0.0/8
+aliasPool: 248.0.0.0/6

@@ -1,0 +1,77 @@
+{{/*
+A daemon on the host's network, with its account. Takes a dict of:
+root, name, values, healthPort, reports (the kind whose status it writes), nodeSelector,
+capabilities, and hostPaths (a list of dicts of name, path, type and, if it differs, mountPath).
+*/}}
+{{- define "tombolo.nodeDaemon" -}}
+{{- $hostPaths := concat .hostPaths (list
+  (dict "name" "state" "path" "/var/lib/tombolo" "type" "DirectoryOrCreate")
+  (dict "name" "sysctls" "path" "/proc/sys/net" "type" "Directory" "mountPath" "/host/proc/sys/net")) }}
+{{- include "tombolo.account" .name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "tombolo.metadata" .name | nindent 2 }}
+rules:
+  - apiGroups: [tombolo.dev]
+    resources: {{ list "localclusters" "peerclusters" "transitnodes" .reports | uniq | toJson }}
+    verbs: [list, watch]
+  - apiGroups: [tombolo.dev]
+    resources: [{{ .reports }}/status]
+    verbs: [patch]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "tombolo.metadata" .name | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "tombolo.selector" .name | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tombolo.selector" .name | nindent 8 }}
+    spec:
+      serviceAccountName: tombolo-{{ .name }}
+      hostNetwork: true
+      enableServiceLinks: false
+      priorityClassName: {{ default "" .values.priorityClassName | quote }}
+      nodeSelector: {{ merge .nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
+      tolerations:
+        - operator: Exists
+      {{- with .root.Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      containers:
+        - name: {{ .name }}
+          {{- include "tombolo.image" .root | nindent 10 }}
+          args:
+            - run
+            - {{ .name }}
+            - --name=$(NODE_NAME)
+            - --listen=127.0.0.1:{{ .healthPort }}
+            - --log-level={{ .root.Values.logLevel }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: {{ .healthPort }}, path: /readyz}
+            periodSeconds: 2
+          resources: {{ default dict .values.resources | toJson }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: {{ toJson .capabilities }}}
+          volumeMounts:
+            {{- range $hostPaths }}
+            - {name: {{ .name }}, mountPath: {{ default .path .mountPath }}}
+            {{- end }}
+      volumes:
+        {{- range $hostPaths }}
+        - {name: {{ .name }}, hostPath: {path: {{ .path }}, type: {{ .type }}}}
+        {{- end }}
+{{- end }}

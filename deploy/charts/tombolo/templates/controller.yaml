@@ -1,0 +1,49 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tombolo.metadata" "controller" | nindent 2 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "tombolo.selector" "controller" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tombolo.selector" "controller" | nindent 8 }}
+    spec:
+      serviceAccountName: tombolo-controller
+      enableServiceLinks: false
+      priorityClassName: {{ default "" .Values.controller.priorityClassName | quote }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (default dict .Values.controller.nodeSelector) | toJson }}
+      {{- with .Values.controller.tolerations }}
+      tolerations: {{ toJson . }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "tombolo.selector" "controller" | nindent 14 }}
+      containers:
+        - name: controller
+          {{- include "tombolo.image" . | nindent 10 }}
+          args:
+            - run
+            - controller
+            - --name=$(POD_NAME)
+            - --listen=0.0.0.0:8080
+            - --log-level={{ .Values.logLevel }}
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          readinessProbe:
+            httpGet: {port: 8080, path: /readyz}
+            periodSeconds: 2
+          resources: {{ default dict .Values.controller.resources | toJson }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "tombolo.unprivileged" . | nindent 10 }}

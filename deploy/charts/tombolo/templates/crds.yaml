@@ -1,0 +1,692 @@
+# Generated from crates/api. Do not edit.
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: localclusters.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: LocalCluster
+    plural: localclusters
+    singular: localcluster
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.member
+      name: Member
+      type: string
+    - jsonPath: .spec.network.cable
+      name: Cable
+      type: string
+    - jsonPath: .spec.podRanges
+      name: Pods
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Joined')].reason
+      name: State
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: This cluster's part in a Tombolo set.
+        properties:
+          spec:
+            description: This cluster, as its nodes need to know it. There is one, named `local`.
+            properties:
+              clusterSet:
+                default: ""
+                description: The identity of the set.
+                type: string
+              gateways:
+                default: []
+                items:
+                  properties:
+                    address:
+                      description: The node's own address.
+                      format: ip
+                      type: string
+                    node:
+                      type: string
+                    slot:
+                      format: uint8
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    transitAddresses:
+                      items:
+                        format: ip
+                        type: string
+                      type: array
+                  required:
+                  - address
+                  - node
+                  - slot
+                  - transitAddresses
+                  type: object
+                type: array
+              leaving:
+                default: false
+                description: Every node is to remove what Tombolo made there.
+                type: boolean
+              member:
+                default: ""
+                description: This cluster's name in the set. Empty until it has joined.
+                type: string
+              network:
+                default:
+                  cable: wireguard
+                  hashOnPorts: false
+                  mtu: 1500
+                  ports:
+                    nodes: 4801
+                    vxlan: 4802
+                    wireguard: 51830
+                description: The settings that reach every node.
+                properties:
+                  cable:
+                    default: wireguard
+                    description: What carries packets between clusters.
+                    enum:
+                    - wireguard
+                    - vxlan
+                    type: string
+                  hashOnPorts:
+                    default: false
+                    description: Spread flows over gateways by their ports too. It sets a host-wide sysctl.
+                    type: boolean
+                  mtu:
+                    default: 1500
+                    description: The largest packet that the network between clusters carries.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  ports:
+                    default:
+                      nodes: 4801
+                      vxlan: 4802
+                      wireguard: 51830
+                    description: UDP ports.
+                    properties:
+                      nodes:
+                        default: 4801
+                        description: Between the nodes and the gateways of one cluster.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      vxlan:
+                        default: 4802
+                        description: The VXLAN cable's.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      wireguard:
+                        default: 51830
+                        description: The first of the WireGuard cable's four.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                type: object
+              podRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              serviceRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              transitRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+            type: object
+          status:
+            description: A status that holds only conditions.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: LocalCluster
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: peerclusters.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: PeerCluster
+    plural: peerclusters
+    singular: peercluster
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.podRanges
+      name: Pods
+      type: string
+    - jsonPath: .spec.serviceRanges
+      name: Services
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Routed')].reason
+      name: State
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Another member of the Tombolo set.
+        properties:
+          spec:
+            description: Another member, reduced to what this cluster accepts of it.
+            properties:
+              gateways:
+                default: []
+                items:
+                  description: A gateway, as other clusters need to know it.
+                  properties:
+                    lanes:
+                      items:
+                        description: How the gateways that hold one slot in their clusters reach this gateway.
+                        properties:
+                          candidates:
+                            description: Where to try, best first.
+                            items:
+                              properties:
+                                address:
+                                  format: ip
+                                  type: string
+                                port:
+                                  format: uint16
+                                  maximum: 65535.0
+                                  minimum: 0.0
+                                  type: integer
+                              required:
+                              - address
+                              - port
+                              type: object
+                            type: array
+                          port:
+                            description: The port that the gateway listens on.
+                            format: uint16
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          publicKey:
+                            default: ""
+                            description: In base64. The VXLAN cable has no use for it.
+                            type: string
+                          slot:
+                            description: The slot of the gateways that this lane is for.
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                        required:
+                        - candidates
+                        - port
+                        - slot
+                        type: object
+                      type: array
+                    node:
+                      type: string
+                    slot:
+                      format: uint8
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    transitAddresses:
+                      items:
+                        format: ip
+                        type: string
+                      type: array
+                  required:
+                  - lanes
+                  - node
+                  - slot
+                  - transitAddresses
+                  type: object
+                type: array
+              index:
+                default: 0
+                format: uint16
+                maximum: 65535.0
+                minimum: 0.0
+                type: integer
+              podRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              routed:
+                default: false
+                description: >-
+                  Whether traffic to the ranges is carried. Otherwise it is refused, never sent
+                  in the clear.
+                type: boolean
+              serviceRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              transitRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+            type: object
+          status:
+            description: A status that holds only conditions.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: PeerCluster
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: transitnodes.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: TransitNode
+    plural: transitnodes
+    singular: transitnode
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.address
+      name: Address
+      type: string
+    - jsonPath: .spec.transitAddresses
+      name: Transit
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].reason
+      name: State
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A node's addresses in the Tombolo network.
+        properties:
+          spec:
+            description: >-
+              A node's addresses. It has the node's name, and the node's route agent writes
+              the status.
+            properties:
+              address:
+                description: The node's own address.
+                format: ip
+                type: string
+              podRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              transitAddresses:
+                items:
+                  format: ip
+                  type: string
+                type: array
+            required:
+            - address
+            - transitAddresses
+            type: object
+          status:
+            description: A status that holds only conditions.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: TransitNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: gatewaynodes.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: GatewayNode
+    plural: gatewaynodes
+    singular: gatewaynode
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.slot
+      name: Slot
+      type: integer
+    - jsonPath: .status.driver
+      name: Driver
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].reason
+      name: State
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A Tombolo gateway and its tunnels.
+        properties:
+          spec:
+            description: A gateway's slot. It has the node's name, and the gateway writes the status.
+            properties:
+              slot:
+                description: A spare has none.
+                format: uint8
+                maximum: 255.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              driver:
+                default: ""
+                description: "What runs the cable: `kernel` or `embedded`. Empty while there is no tunnel."
+                type: string
+              observedAt:
+                description: When the tunnels were as described.
+                format: date-time
+                nullable: true
+                type: string
+              publicKeys:
+                default: []
+                description: The lanes' public keys in base64, by remote slot.
+                items:
+                  type: string
+                type: array
+              tunnels:
+                default: []
+                items:
+                  description: One lane to one remote gateway.
+                  properties:
+                    endpoint:
+                      nullable: true
+                      type: string
+                    member:
+                      type: string
+                    node:
+                      type: string
+                    receivedBytes:
+                      default: 0
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    roundTripMicros:
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    sentBytes:
+                      default: 0
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    slot:
+                      format: uint8
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    state:
+                      description: "Connecting: never heard. OneWay: heard, but it does not hear us. Down: silent now."
+                      enum:
+                      - Connecting
+                      - Up
+                      - OneWay
+                      - Down
+                      type: string
+                  required:
+                  - member
+                  - node
+                  - slot
+                  - state
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: GatewayNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,67 @@
+# The text of the file that `tombolo invite` wrote: --set-file invitation=east.invitation
+invitation: ""
+
+image:
+  # No image is published: build one with scripts/image, and push it.
+  repository: ""
+  # Empty: the chart's version.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# What carries packets between clusters: wireguard, or vxlan, which is not encrypted.
+# Two members exchange traffic only if they use the same.
+cable: wireguard
+
+# This cluster's ranges. Empty: discovered.
+podCIDRs: []
+serviceCIDRs: []
+
+# The largest packet that the network between the clusters carries.
+mtu: 1500
+
+# Spread flows over gateways by their ports, not only by their addresses. This sets
+# net.ipv4.fib_multipath_hash_policy on every node, and leaving does not set it back.
+hashOnPorts: false
+
+ports:
+  # UDP, between this cluster's nodes and its gateways.
+  nodes: 4801
+  # UDP, between gateways. WireGuard takes this port and the three after it.
+  vxlan: 4802
+  wireguard: 51830
+  # TCP, on each node's loopback, for the kubelet's probes.
+  gatewayHealth: 4803
+  routeAgentHealth: 4804
+
+controller:
+  replicas: 2
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+gateway:
+  # Nodes that Tombolo labels as gateways.
+  nodes: []
+  # Otherwise it chooses so many, unless you have labelled a node tombolo.dev/gateway=true.
+  # With 0 and no nodes, the controller gets no right to change Nodes.
+  count: 2
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 100m, memory: 48Mi}
+
+routeAgent:
+  priorityClassName: system-node-critical
+  # If you set a memory limit, allow 256Mi: beside a large kube-proxy rule set, nft and iptables
+  # need much more than the agent itself.
+  resources:
+    requests: {cpu: 10m, memory: 24Mi}
+
+# error, warn, info, debug or trace.
+logLevel: info
+
+# Leave the set and clean the nodes, but stay installed. For tools that run no Helm hooks.
+leave: false

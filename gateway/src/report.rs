@@ -1,0 +1,124 @@
+//! The gateway's status: written at once when a state changes, and slowly for the counters.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tombolo_api::{
+    condition::{self, READY, Verdict},
+    local::{GatewayNode, GatewayNodeStatus, Tunnel, TunnelState},
+};
+use tombolo_daemon::{NodeDaemon, Reporter};
+use tombolo_host::Host;
+use tombolo_plan::{
+    gateway::{Lane, RECEIVED_SET, SENT_SET},
+    host::mac,
+};
+use tombolo_probe::{Health, Path};
+
+use crate::{endpoints::Endpoints, prober::Findings};
+
+pub struct StatusWriter {
+    reporter: Reporter<(Verdict, GatewayNodeStatus)>,
+    last: Option<(Verdict, Vec<(IpAddr, Health)>, Instant)>,
+}
+
+/// What the cable knows of the lanes.
+pub struct Tunnels {
+    pub driver: &'static str,
+    pub public_keys: Vec<String>,
+    pub lanes: Vec<Lane>,
+    pub traffic: BTreeMap<IpAddr, Traffic>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub endpoint: Option<SocketAddr>,
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// The main loop comes round at least every ten seconds.
+const COUNTERS_DUE: Duration = Duration::from_secs(9);
+
+impl StatusWriter {
+    pub fn start(daemon: &NodeDaemon) -> Self {
+        Self { reporter: Reporter::start(&daemon.client, &daemon.node, status), last: None }
+    }
+
+    pub fn is_due(&self, verdict: &Verdict, findings: &Findings) -> bool {
+        self.last.as_ref().is_none_or(|(last_verdict, last_health, at)| {
+            last_verdict != verdict
+                || *last_health != health(findings)
+                || at.elapsed() >= COUNTERS_DUE
+        })
+    }
+
+    pub fn write(&mut self, verdict: Verdict, findings: Findings, tunnels: Tunnels) {
+        let tunnel = |lane: Lane| {
+            let path = findings.0.get(&lane.transit);
+            let traffic = tunnels.traffic.get(&lane.transit).copied().unwrap_or_default();
+            Tunnel {
+                member: lane.member,
+                slot: lane.slot,
+                node: lane.node,
+                state: match path.map(Path::health) {
+                    None | Some(Health::Unheard) => TunnelState::Connecting,
+                    Some(Health::Up) => TunnelState::Up,
+                    Some(Health::OneWay) => TunnelState::OneWay,
+                    Some(Health::Down) => TunnelState::Down,
+                },
+                endpoint: traffic.endpoint.map(|endpoint| endpoint.to_string()),
+                round_trip_micros: path
+                    .and_then(Path::round_trip)
+                    .and_then(|t| t.as_micros().try_into().ok()),
+                sent_bytes: traffic.sent,
+                received_bytes: traffic.received,
+            }
+        };
+        let status = GatewayNodeStatus {
+            conditions: Vec::new(),
+            driver: tunnels.driver.into(),
+            public_keys: tunnels.public_keys,
+            tunnels: tunnels.lanes.into_iter().map(tunnel).collect(),
+            observed_at: Some(condition::stored_time(Timestamp::now())),
+        };
+        self.reporter.report((verdict.clone(), status));
+        self.last = Some((verdict, health(&findings), Instant::now()));
+    }
+}
+
+impl Traffic {
+    pub async fn of_vxlan(
+        host: &Host,
+        lanes: &[Lane],
+        endpoints: &Endpoints,
+    ) -> Result<BTreeMap<IpAddr, Self>> {
+        let (sent, received) = (host.counters(SENT_SET).await?, host.counters(RECEIVED_SET).await?);
+        let traffic = |lane: &Lane| {
+            let mac = mac(lane.transit).map(|byte| format!("{byte:02x}")).join(":");
+            let traffic = Self {
+                endpoint: endpoints.current(lane.transit),
+                sent: sent.get(&lane.transit.to_string()).copied().unwrap_or(0),
+                received: received.get(&mac).copied().unwrap_or(0),
+            };
+            (lane.transit, traffic)
+        };
+        Ok(lanes.iter().map(traffic).collect())
+    }
+}
+
+fn health(findings: &Findings) -> Vec<(IpAddr, Health)> {
+    findings.0.iter().map(|(lane, path)| (*lane, path.health())).collect()
+}
+
+fn status(node: &GatewayNode, report: (Verdict, GatewayNodeStatus)) -> Option<GatewayNodeStatus> {
+    let (verdict, mut status) = report;
+    status.conditions =
+        condition::updated(node.conditions(), &[(READY, verdict)], Timestamp::now());
+    (node.status.as_ref() != Some(&status)).then_some(status)
+}

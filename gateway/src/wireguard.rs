@@ -1,0 +1,155 @@
+//! The WireGuard cable: the kernel's where it has one, and otherwise the embedded engine.
+
+use std::{collections::BTreeMap, io, net::IpAddr};
+
+use anyhow::{Context, Result};
+use tokio::task::spawn_blocking;
+use tombolo_api::{Range, settings::Network};
+use tombolo_host::{Failures, Host};
+use tombolo_plan::gateway::{Lane, LaneFacts};
+use tombolo_wireguard::Engine;
+use wireguard_control::{
+    Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
+};
+
+use crate::{keys::Keys, report::Traffic};
+
+#[derive(Default)]
+pub struct WireGuard {
+    engines: BTreeMap<String, Engine>,
+}
+
+impl WireGuard {
+    pub fn is_embedded(&self) -> bool {
+        !self.engines.is_empty()
+    }
+
+    pub async fn make_devices(&mut self, host: &Host, lanes: &[Lane]) -> Result<()> {
+        let devices = by_device(lanes);
+        self.engines
+            .retain(|name, engine| devices.contains_key(name.as_str()) && engine.is_running());
+        for name in devices.into_keys() {
+            if !self.engines.contains_key(name) && !host.kernel_wireguard(name).await? {
+                tracing::info!(
+                    "the kernel has no WireGuard: starting the embedded engine on {name}"
+                );
+                let engine = Engine::start(name).with_context(|| format!("cannot start {name}"))?;
+                self.engines.insert(name.to_owned(), engine);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn configure(
+        &self,
+        lanes: &[Lane],
+        keys: &Keys,
+        network: &Network,
+        facts: &LaneFacts,
+    ) -> Result<()> {
+        let mut failures = Failures::default();
+        for (name, lanes) in by_device(lanes) {
+            let Some(slot) = lanes.first().map(|lane| lane.slot) else { continue };
+            let (Some(key), port) = (keys.private(slot), network.lane_port(slot)) else { continue };
+            let configured = async {
+                let device = self.on(name, Device::get).await?;
+                match changes(&device, key, port, &lanes, facts) {
+                    Some(update) => {
+                        self.on(name, |name, backend| update.apply(name, backend)).await
+                    }
+                    None => Ok(()),
+                }
+            };
+            let context = || format!("cannot configure {name} (is UDP port {port} free?)");
+            failures.note(configured.await.with_context(context));
+        }
+        failures.into_result()
+    }
+
+    pub async fn traffic(&self, lanes: &[Lane]) -> Result<BTreeMap<IpAddr, Traffic>> {
+        let mut traffic = BTreeMap::new();
+        for (name, lanes) in by_device(lanes) {
+            let device = self.on(name, Device::get).await?;
+            let peers = by_key(&device);
+            traffic.extend(lanes.iter().filter_map(|lane| {
+                let PeerInfo { config, stats } = peers.get(&lane.public_key)?;
+                let (sent, received) = (stats.tx_bytes, stats.rx_bytes);
+                Some((lane.transit, Traffic { endpoint: config.endpoint, sent, received }))
+            }));
+        }
+        Ok(traffic)
+    }
+
+    /// wireguard-control blocks, and the probes share this thread.
+    async fn on<T: Send + 'static>(
+        &self,
+        name: &str,
+        call: impl FnOnce(&InterfaceName, Backend) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let backend =
+            if self.engines.contains_key(name) { Backend::Userspace } else { Backend::Kernel };
+        let name: InterfaceName = name.parse()?;
+        Ok(spawn_blocking(move || call(&name, backend)).await??)
+    }
+}
+
+fn by_device(lanes: &[Lane]) -> BTreeMap<&str, Vec<&Lane>> {
+    let mut devices: BTreeMap<&str, Vec<&Lane>> = BTreeMap::new();
+    for lane in lanes {
+        devices.entry(&lane.device).or_default().push(lane);
+    }
+    devices
+}
+
+fn by_key(device: &Device) -> BTreeMap<String, &PeerInfo> {
+    device.peers.iter().map(|peer| (peer.config.public_key.to_base64(), peer)).collect()
+}
+
+/// The smallest update that gives `device` these lanes. Sessions in use are left alone.
+fn changes(
+    device: &Device,
+    key: &Key,
+    port: u16,
+    lanes: &[&Lane],
+    facts: &LaneFacts,
+) -> Option<DeviceUpdate> {
+    let mut update = DeviceUpdate::new();
+    // The kernel clamps the key that it is given, so compare the public halves.
+    if device.public_key != Some(key.get_public()) {
+        update = update.set_private_key(key.clone());
+    }
+    if device.listen_port != Some(port) {
+        update = update.set_listen_port(port);
+    }
+    let mut unwanted = by_key(device);
+    for lane in lanes {
+        // A peer with a bad key gets no tunnel, which its status shows. The others are unharmed.
+        let Ok(public_key) = Key::from_base64(&lane.public_key) else { continue };
+        let present = unwanted.remove(&lane.public_key).map(|peer| &peer.config);
+        let unchanged = PeerConfigBuilder::new(&public_key);
+        let mut peer = unchanged.clone();
+
+        let allowed = present.iter().flat_map(|peer| &peer.allowed_ips);
+        let allowed = Range::union(allowed.filter_map(|ip| Range::around(ip.address, ip.cidr)));
+        if allowed != Range::union(lane.ranges.iter().copied()) {
+            let add =
+                |peer: PeerConfigBuilder, r: &Range| peer.add_allowed_ip(r.first(), r.prefix());
+            peer = lane.ranges.iter().fold(peer.replace_allowed_ips(), add);
+        }
+        let endpoint = present.and_then(|peer| peer.endpoint);
+        let may_have_roamed = endpoint.is_some() && facts.live.contains(&lane.transit);
+        if let Some(&wanted) = facts.endpoints.get(&lane.transit)
+            && endpoint != Some(wanted)
+            && !may_have_roamed
+        {
+            peer = peer.set_endpoint(wanted);
+        }
+        if peer != unchanged {
+            update = update.add_peer(peer);
+        }
+    }
+    for peer in unwanted.into_values() {
+        update = update.remove_peer_by_key(&peer.config.public_key);
+    }
+    (update != DeviceUpdate::new()).then_some(update)
+}

@@ -1,0 +1,106 @@
+//! `tombolo broker init`, and the broker's own settings.
+
+use anyhow::{Context, Result, ensure};
+use http::Uri;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Map, Value};
+use tombolo_api::{Range, names::BROKER};
+use tombolo_daemon::api::bounded;
+use tombolo_plan::allocation::{ALIAS_PREFIX, Pools, TRANSIT_PREFIX};
+
+use crate::{helm::Release, target::Target, terminal::say};
+
+#[derive(clap::Subcommand)]
+pub enum Verb {
+    /// Install the broker's CRDs and roles. It runs no pods
+    Init(InitArgs),
+}
+
+#[derive(clap::Args)]
+pub struct InitArgs {
+    /// The URL at which members reach this API server [default: the kubeconfig's]
+    #[arg(long, value_parser = parse_url)]
+    url: Option<String>,
+    /// Where nodes' transit addresses come from [default: 252.0.0.0/8]
+    #[arg(long, value_name = "RANGE")]
+    transit_pool: Option<Range>,
+    /// Where members' alias blocks come from [default: 248.0.0.0/6]
+    #[arg(long, value_name = "RANGE")]
+    alias_pool: Option<Range>,
+}
+
+/// What the broker chart was given.
+pub struct Broker {
+    pub cluster_set: String,
+    pub url: Option<String>,
+    pub pools: Pools,
+}
+
+pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
+    let mut release = Release::new(target, BROKER, BROKER, BROKER)?;
+    target.connect().await?;
+    release.keep_values()?;
+    let given = [
+        ("url", args.url),
+        ("transitPool", args.transit_pool.map(String::from)),
+        ("aliasPool", args.alias_pool.map(String::from)),
+    ];
+    let values: Map<String, Value> =
+        given.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect();
+    release.add_values(&Value::Object(values).to_string())?;
+    pools(&serde_saphyr::from_str(&release.render("settings.yaml")?)?)?;
+    release.install()?;
+    say("The broker is ready. Next: tombolo invite NAME...");
+    Ok(())
+}
+
+impl Broker {
+    pub async fn find(client: &Client) -> Result<Self> {
+        let settings =
+            bounded(Api::<ConfigMap>::namespaced(client.clone(), BROKER).get_opt(BROKER)).await?;
+        let settings = settings.context(
+            "this API server is not a broker: run `tombolo broker init`, or choose the broker with --context",
+        )?;
+        let namespace = bounded(Api::<Namespace>::all(client.clone()).get(BROKER)).await?;
+        Ok(Self {
+            cluster_set: namespace.uid().unwrap_or_default(),
+            url: setting(&settings, "url").map(str::to_owned),
+            pools: pools(&settings)?,
+        })
+    }
+}
+
+pub fn parse_url(text: &str) -> Result<String, &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https"));
+    url.map(|_| text.trim_end_matches('/').to_owned())
+        .ok_or("write it like https://192.0.2.10:6443")
+}
+
+fn setting<'a>(settings: &'a ConfigMap, key: &str) -> Option<&'a str> {
+    settings.data.as_ref()?.get(key).map(String::as_str).filter(|value| !value.is_empty())
+}
+
+fn pools(settings: &ConfigMap) -> Result<Pools> {
+    let pool = |key: &str, block: u8| -> Result<Range> {
+        let range = setting(settings, key).unwrap_or_default().parse::<Range>();
+        let range = range.with_context(|| format!("the broker's {key}"))?;
+        // The first block is never used, and a set has two members.
+        let longest = block - 2;
+        ensure!(
+            range.is_ipv4() && range.prefix() <= longest,
+            "the broker's {key} {range} will not do: each member takes an IPv4 /{block} of it, \
+             so give a /{longest} or more"
+        );
+        Ok(range)
+    };
+    let pools = Pools {
+        transit: pool("transitPool", TRANSIT_PREFIX)?,
+        alias: pool("aliasPool", ALIAS_PREFIX)?,
+    };
+    ensure!(
+        !pools.transit.overlaps(pools.alias),
+        "the broker's transitPool and aliasPool overlap: change one"
+    );
+    Ok(pools)
+}

@@ -1,0 +1,139 @@
+//! Runs `helm` on the charts that this binary embeds. So there is one way to install.
+
+use std::{
+    ffi::OsString,
+    fs,
+    io::ErrorKind,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail};
+use include_dir::{Dir, include_dir};
+use tempfile::TempDir;
+
+use crate::target::Target;
+
+static CHARTS: Dir = include_dir!("$CARGO_MANIFEST_DIR/deploy/charts");
+
+/// One release of one chart, and the values to give it. Later values win.
+pub struct Release {
+    target: Target,
+    name: String,
+    /// Private to this user: values hold the invitation, and never go on a command line.
+    folder: TempDir,
+    chart: &'static str,
+    namespace: &'static str,
+    values: Vec<OsString>,
+}
+
+impl Release {
+    /// Fails if there is no `helm` to run.
+    pub fn new(
+        target: &Target,
+        chart: &'static str,
+        name: &str,
+        namespace: &'static str,
+    ) -> Result<Self> {
+        let folder = private_folder().context("cannot make a temporary folder")?;
+        CHARTS.extract(folder.path())?;
+        let (target, name) = (target.clone(), name.to_owned());
+        let release = Self { target, name, folder, chart, namespace, values: Vec::new() };
+        release.helm("version", [])?;
+        Ok(release)
+    }
+
+    pub fn exists(&self) -> Result<bool> {
+        match self.helm("status", self.name()) {
+            Ok(_) => Ok(true),
+            Err(error) if error.to_string().contains("release: not found") => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Starts from the values that the release has, so that running a command again keeps them.
+    pub fn keep_values(&mut self) -> Result<()> {
+        if self.exists()? {
+            let arguments = ["values", "--output=yaml"].map(OsString::from);
+            let values = self.helm("get", arguments.into_iter().chain(self.name()))?;
+            self.add_values(&values)?;
+        }
+        Ok(())
+    }
+
+    pub fn add_values(&mut self, yaml: &str) -> Result<()> {
+        let file = self.folder.path().join(format!("values-{}.yaml", self.values.len() / 2));
+        fs::write(&file, yaml)?;
+        self.values.extend(["--values".into(), file.into()]);
+        Ok(())
+    }
+
+    /// `assignment` is in Helm's own `--set` syntax.
+    pub fn set(&mut self, assignment: &str) {
+        self.values.extend(["--set".into(), assignment.into()]);
+    }
+
+    /// Checks all the values, and returns one rendered file. It changes nothing.
+    pub fn render(&self, template: &str) -> Result<String> {
+        let only = format!("--show-only=templates/{template}").into();
+        self.helm("template", [only].into_iter().chain(self.chart_arguments()))
+    }
+
+    pub fn install(&self) -> Result<()> {
+        let flags = ["--install", "--create-namespace", "--reset-values"].map(OsString::from);
+        self.helm("upgrade", flags.into_iter().chain(self.chart_arguments())).map(drop)
+    }
+
+    pub fn uninstall(&self) -> Result<()> {
+        self.helm("uninstall", ["--no-hooks".into()].into_iter().chain(self.name())).map(drop)
+    }
+
+    fn name(&self) -> [OsString; 2] {
+        ["--".into(), self.name.clone().into()]
+    }
+
+    fn chart_arguments(&self) -> impl Iterator<Item = OsString> {
+        let chart = self.folder.path().join(self.chart).into();
+        self.values.clone().into_iter().chain(self.name()).chain([chart])
+    }
+
+    fn helm(&self, verb: &str, arguments: impl IntoIterator<Item = OsString>) -> Result<String> {
+        let mut helm = Command::new("helm");
+        helm.args([verb, "--namespace", self.namespace]).stdin(Stdio::null());
+        if let Some(kubeconfig) = &self.target.kubeconfig {
+            helm.arg("--kubeconfig").arg(kubeconfig);
+        }
+        // These would send Helm to another cluster than the one that was checked.
+        helm.env_remove("HELM_KUBECONTEXT").env_remove("HELM_KUBEAPISERVER");
+        if let Some(context) = &self.target.context {
+            helm.arg("--kube-context").arg(context);
+        }
+        let output = match helm.args(arguments).output() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!(
+                    "`helm` is not on the PATH, and Tombolo installs itself with it: install Helm 3 or later"
+                )
+            }
+            output => output.context("cannot run helm")?,
+        };
+        if !output.status.success() {
+            bail!("helm {verb}: {}", complaint(&String::from_utf8_lossy(&output.stderr)));
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+fn private_folder() -> std::io::Result<TempDir> {
+    use std::os::unix::fs::PermissionsExt;
+    tempfile::Builder::new()
+        .prefix("tombolo-")
+        .permissions(fs::Permissions::from_mode(0o700))
+        .tempdir()
+}
+
+/// Helm's message without its warnings, its advice and the place in our templates.
+fn complaint(stderr: &str) -> &str {
+    let error = stderr.split_once("Error: ").map_or(stderr, |(_, error)| error);
+    let error = error.split_once("\n\nUse --debug").map_or(error, |(error, _)| error);
+    let ours = error.strip_prefix("execution error at (").and_then(|rest| rest.split_once("): "));
+    ours.map_or(error, |(_, message)| message).trim()
+}

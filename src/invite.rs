@@ -1,0 +1,160 @@
+//! `tombolo invite`: a file for each cluster that is to join.
+
+mod address;
+mod grant;
+
+use std::{
+    collections::BTreeSet,
+    io::Write,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use kube::Client;
+use tempfile::NamedTempFile;
+use tombolo_api::{
+    invitation::{self, InvalidInvitation, Invitation, Token},
+    names,
+};
+use tombolo_controller::broker::Credential;
+
+use self::address::Address;
+use crate::{
+    broker::{self, Broker},
+    target::Target,
+    terminal::{self, Consent, say},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The clusters' names in the set
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
+    /// Where to write it, or - for standard output [default: NAME.invitation]
+    #[arg(long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// How long the invitation can be used
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = terminal::duration)]
+    expires: Duration,
+    /// The URL at which these clusters reach the broker [default: the broker's own setting]
+    #[arg(long, value_parser = broker::parse_url)]
+    url: Option<String>,
+    /// End the member's credentials, and let whichever cluster has the new file take its name
+    #[arg(long)]
+    replace: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+/// An invitation still to be written. Its file is opened before the broker is changed.
+struct Pending<'a> {
+    member: &'a str,
+    file: Option<(NamedTempFile, PathBuf)>,
+}
+
+/// The API server grants no shorter token.
+const SHORTEST_LIFE: Duration = Duration::from_secs(600);
+
+pub async fn run(args: Args, target: &Target) -> Result<()> {
+    let members: BTreeSet<&str> = args.names.iter().map(String::as_str).collect();
+    members.iter().try_for_each(|member| names::check_member_name(member))?;
+    ensure!(
+        args.file.is_none() || members.len() == 1,
+        "--file holds one invitation: leave it out, or name one cluster"
+    );
+    ensure!(args.expires >= SHORTEST_LIFE, "--expires must be 10m or more");
+    let client = target.connect().await?;
+    let broker = Broker::find(&client).await?;
+    let address = Address::find(&client, target, args.url.as_ref().or(broker.url.as_ref())).await?;
+
+    let mut pending = Vec::new();
+    for member in members {
+        pending.extend(prepare(member, &args, &client, &broker, &address).await?);
+    }
+    for Pending { member, file } in pending {
+        let mut invitation = Invitation {
+            member: member.to_owned(),
+            cluster_set: broker.cluster_set.clone(),
+            expires: Timestamp::now(),
+            broker: address.url.clone(),
+            namespace: names::member_namespace(member),
+            service_account: grant::account(&client, member, broker.pools).await?,
+            certificate_authority: address.certificate_authority.clone(),
+            token: Token(String::new()),
+        };
+        let granted = Credential::request(&client, &invitation, args.expires.try_into()?).await?;
+        (invitation.token, invitation.expires) = (granted.token, granted.expires);
+        let Some((mut file, path)) = file else { return terminal::print(&invitation.render()) };
+        file.write_all(invitation.render().as_bytes())?;
+        file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        say(&format!(
+            "Wrote {}, valid until {}. It holds a credential: keep it secret.",
+            path.display(),
+            invitation.expires
+        ));
+    }
+    Ok(())
+}
+
+/// Nothing, if the file already holds a good invitation.
+async fn prepare<'a>(
+    member: &'a str,
+    args: &Args,
+    client: &Client,
+    broker: &Broker,
+    address: &Address,
+) -> Result<Option<Pending<'a>>> {
+    let path = args.file.clone().unwrap_or_else(|| format!("{member}.invitation").into());
+    let path = Some(path).filter(|path| path != "-");
+    if let Some(path) = &path
+        && let Some(old) = invitation_in(path, member)?
+        && !args.replace
+        && (&old.cluster_set, &old.broker) == (&broker.cluster_set, &address.url)
+        && old.expires > Timestamp::now() + SHORTEST_LIFE / 2
+        && grant::is_current(client, &old).await?
+    {
+        say(&format!("{} is still valid, until {}.", path.display(), old.expires));
+        return Ok(None);
+    }
+    if grant::has_joined(client, member).await? {
+        ensure!(
+            args.replace,
+            "the name {member} is taken by a cluster that has joined. Choose another name, or give \
+             --replace to hand this one new credentials or to another cluster"
+        );
+        args.consent.ask(&format!(
+            "{member} will get no news from the broker until it joins with the new invitation; its traffic goes on."
+        ))?;
+    }
+    let open = |path: PathBuf| {
+        let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+        let file =
+            NamedTempFile::new_in(folder).map_err(|error| std::io::Error::from(error.kind()));
+        anyhow::Ok((file.with_context(|| format!("cannot write {}", path.display()))?, path))
+    };
+    Ok(Some(Pending { member, file: path.map(open).transpose()? }))
+}
+
+/// Refuses a file that writing `member`'s invitation would destroy.
+fn invitation_in(path: &Path, member: &str) -> Result<Option<Invitation>> {
+    if !path.exists() {
+        return Ok(None);
+    }
+    ensure!(
+        path.is_file(),
+        "{} is not a plain file: give another --file, or - for standard output",
+        path.display()
+    );
+    let bytes = terminal::read(path, invitation::MAX_BYTES)?;
+    match Invitation::parse(&bytes) {
+        Ok(old) if old.member == member => Ok(Some(old)),
+        Err(InvalidInvitation::Damaged) => Ok(None),
+        _ if bytes.is_empty() => Ok(None),
+        _ => bail!(
+            "{} holds something other than {member}'s invitation: give another --file",
+            path.display()
+        ),
+    }
+}

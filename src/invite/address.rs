@@ -1,0 +1,64 @@
+//! How a member finds and trusts the broker.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::api::{core::v1::ConfigMap, discovery::v1::EndpointSlice};
+use kube::{Api, Client};
+use tombolo_api::names::BROKER;
+use tombolo_daemon::api::bounded;
+
+use crate::{target::Target, terminal::say};
+
+pub struct Address {
+    pub url: String,
+    /// PEM in base64.
+    pub certificate_authority: String,
+}
+
+impl Address {
+    pub async fn find(
+        client: &Client,
+        target: &Target,
+        given_url: Option<&String>,
+    ) -> Result<Self> {
+        let config = target.config().await?;
+        let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = |address: IpAddr| address.is_loopback() || address.is_unspecified();
+        let url = match given_url {
+            Some(url) => url.clone(),
+            None if host == "localhost" || host.parse().is_ok_and(is_local) => {
+                let own = own_address(client).await.context(
+                    "the kubeconfig reaches the broker on loopback, which members cannot: give --url",
+                )?;
+                say(&format!(
+                    "Members cannot use {host}, so they are sent to {own}. --url changes that."
+                ));
+                format!("https://{own}")
+            }
+            None => config.cluster_url.to_string().trim_end_matches('/').to_owned(),
+        };
+        let mut pem: String = config.root_cert.iter().flatten().map(|der| to_pem(der)).collect();
+        if config.accept_invalid_certs {
+            let maps = Api::<ConfigMap>::namespaced(client.clone(), BROKER);
+            let published = bounded(maps.get("kube-root-ca.crt")).await;
+            let published = published.context("the kubeconfig names no certificate authority")?;
+            pem = published.data.and_then(|mut data| data.remove("ca.crt")).unwrap_or_default();
+        }
+        Ok(Self { url, certificate_authority: BASE64_STANDARD.encode(pem) })
+    }
+}
+
+/// Where the API server tells its own pods to find it.
+async fn own_address(client: &Client) -> Option<SocketAddr> {
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
+    let slice = serde_json::to_value(bounded(slices.get("kubernetes")).await.ok()?).ok()?;
+    let address = slice["endpoints"][0]["addresses"][0].as_str()?.parse().ok()?;
+    Some(SocketAddr::new(address, slice["ports"][0]["port"].as_u64()?.try_into().ok()?))
+}
+
+fn to_pem(der: &[u8]) -> String {
+    let lines: String = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect();
+    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+}

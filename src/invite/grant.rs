@@ -1,0 +1,129 @@
+//! What an invitation needs on the broker: a Membership, a namespace, an account and its rights.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::{
+    core::v1::{Namespace, ServiceAccount},
+    rbac::v1::{ClusterRoleBinding, RoleBinding},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+};
+use serde_json::json;
+use tombolo_api::{
+    broker::{Advertisement, Membership},
+    invitation::Invitation,
+    names::{self, BROKER_READER_ROLE, BROKER_WRITER_ROLE},
+};
+use tombolo_daemon::api::{self, bounded};
+use tombolo_plan::allocation::{self, Pools};
+
+use crate::target::{apply, found};
+
+const ACCOUNT_PREFIX: &str = "member-";
+
+pub async fn has_joined(client: &Client, member: &str) -> Result<bool> {
+    let advertisement = bounded(advertisements(client, member).get_opt(member)).await?;
+    let membership = bounded(Api::<Membership>::all(client.clone()).get_opt(member)).await?;
+    Ok(membership.and(advertisement).is_some_and(|own| !own.spec.cluster_uid.is_empty()))
+}
+
+/// Whether no later invitation, and no revocation, has ended this one.
+pub async fn is_current(client: &Client, invitation: &Invitation) -> Result<bool> {
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &invitation.namespace);
+    let account = bounded(accounts.get_opt(&invitation.service_account)).await?;
+    let membership =
+        bounded(Api::<Membership>::all(client.clone()).get_opt(&invitation.member)).await?;
+    Ok(account.is_some() && membership.is_some())
+}
+
+/// Makes a new account for `member`, ends its earlier ones, and returns its name.
+///
+/// The API server trusts a deleted account's tokens for ten seconds more. So each account has a
+/// name of its own, and the rights move to it at once.
+pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<String> {
+    let namespace = names::member_namespace(member);
+    let namespaces = Api::<Namespace>::all(client.clone());
+    let existing = bounded(namespaces.get_opt(&namespace)).await?;
+    ensure!(
+        existing.is_none_or(|existing| existing.metadata.deletion_timestamp.is_none()),
+        "the broker is still deleting the namespace {namespace}: try again in a few seconds"
+    );
+    let owners = [membership(client, member, pools).await?.owner_ref(&())];
+    apply(&namespaces, &namespace, json!({ "metadata": { "ownerReferences": owners } })).await?;
+
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &namespace);
+    let mut account = ServiceAccount::default();
+    account.metadata.generate_name = Some(ACCOUNT_PREFIX.into());
+    let account = bounded(accounts.create(&PostParams::default(), &account)).await?.name_any();
+    let binding = |role: &str| {
+        json!({
+            "metadata": { "ownerReferences": owners },
+            "roleRef": { "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role },
+            "subjects": [{ "kind": "ServiceAccount", "name": account, "namespace": namespace }],
+        })
+    };
+    let everywhere = Api::<ClusterRoleBinding>::all(client.clone());
+    let at_home = Api::<RoleBinding>::namespaced(client.clone(), &namespace);
+    apply(&everywhere, &namespace, binding(BROKER_READER_ROLE)).await?;
+    apply(&at_home, BROKER_WRITER_ROLE, binding(BROKER_WRITER_ROLE)).await?;
+
+    let all = bounded(accounts.list(&ListParams::default())).await?;
+    for old in all
+        .iter()
+        .map(ResourceExt::name_any)
+        .filter(|n| n.starts_with(ACCOUNT_PREFIX) && *n != account)
+    {
+        bounded(accounts.delete_opt(&old, &DeleteParams::default())).await?;
+    }
+    // The advertisement stays, so traffic goes on; only the claim to the name is dropped.
+    let unclaim = Patch::Merge(json!({ "spec": { "clusterUid": "" } }));
+    found(
+        bounded(advertisements(client, member).patch(member, &PatchParams::default(), &unclaim))
+            .await,
+    )?;
+    Ok(account)
+}
+
+/// An existing Membership is kept, so that a member's addresses outlive a new invitation.
+async fn membership(client: &Client, member: &str, pools: Pools) -> Result<Membership> {
+    let memberships = Api::<Membership>::all(client.clone());
+    let list = || async { bounded(memberships.list(&ListParams::default())).await };
+    loop {
+        let all = list().await?.items;
+        if let Some(existing) = all.iter().find(|other| other.name_any() == member) {
+            return Ok(existing.clone());
+        }
+        let taken: Vec<_> = all.into_iter().map(|other| other.spec).collect();
+        let spec = allocation::membership(member, &taken, pools).with_context(|| {
+            format!(
+                "the set is full, at {} members: revoke one, or widen the broker's pools",
+                taken.len()
+            )
+        })?;
+        let created = match bounded(
+            memberships.create(&PostParams::default(), &Membership::new(member, spec)),
+        )
+        .await
+        {
+            Err(error) if api::status_code(&error) == Some(409) => continue,
+            created => created?,
+        };
+        // Of two who took one index at the same moment, at least one sees the other, and yields.
+        let clashes = |other: &Membership| {
+            other.name_any() != member && allocation::clash(&other.spec, &created.spec)
+        };
+        if !list().await?.iter().any(clashes) {
+            return Ok(created);
+        }
+        bounded(memberships.delete(member, &DeleteParams::default())).await?;
+        let random_byte = created.uid().and_then(|uid| u8::from_str_radix(uid.get(..2)?, 16).ok());
+        tokio::time::sleep(Duration::from_millis(random_byte.unwrap_or(0).into())).await;
+    }
+}
+
+fn advertisements(client: &Client, member: &str) -> Api<Advertisement> {
+    Api::namespaced(client.clone(), &names::member_namespace(member))
+}

@@ -1,0 +1,112 @@
+//! `tombolo join`: checks the cluster, installs the chart, and waits for traffic to flow.
+
+mod checks;
+mod values;
+mod wait;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Api;
+use serde_json::json;
+use tombolo_api::{
+    Range,
+    invitation::{self, Invitation},
+    names::{NAMESPACE, RELEASE},
+    text,
+};
+
+use crate::{
+    helm::Release,
+    installation, leave,
+    target::{Target, apply},
+    terminal::{self, say},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file that `tombolo invite` wrote, or - for standard input
+    invitation: PathBuf,
+    /// Tombolo's image, where this cluster's nodes can pull it
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// What carries packets between clusters. VXLAN is not encrypted [default: wireguard]
+    #[arg(long, value_parser = ["wireguard", "vxlan"])]
+    cable: Option<String>,
+    /// A node to make a gateway. Can be repeated [default: two are chosen]
+    #[arg(long = "gateway", value_name = "NODE", value_delimiter = ',')]
+    gateways: Vec<String>,
+    /// This cluster's pod range. Can be repeated [default: discovered]
+    #[arg(long = "pod-cidr", value_name = "RANGE", value_delimiter = ',')]
+    pod_ranges: Vec<Range>,
+    /// This cluster's service range. Can be repeated [default: discovered]
+    #[arg(long = "service-cidr", value_name = "RANGE", value_delimiter = ',')]
+    service_ranges: Vec<Range>,
+    /// A chart value, as for Helm
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// A file of chart values
+    #[arg(long, short = 'f', value_name = "FILE")]
+    values: Vec<PathBuf>,
+    /// Run the checks, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask the broker first: the cluster can reach it, but this machine cannot
+    #[arg(long)]
+    skip_broker_check: bool,
+    /// How long to wait for the pods
+    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = terminal::duration)]
+    timeout: Duration,
+}
+
+pub async fn run(args: Args, target: &Target) -> Result<()> {
+    let bytes = terminal::read(&args.invitation, invitation::MAX_BYTES)?;
+    let invitation =
+        Invitation::parse(&bytes).with_context(|| args.invitation.display().to_string())?;
+    let client = target.connect().await?;
+    let mut release =
+        Release::new(target, RELEASE, &installation::release_name(&client).await?, NAMESPACE)?;
+    let is_new = !release.exists()?;
+    let settings = values::gather(&mut release, &args, &invitation, is_new)?;
+    let local = checks::run(&client, &invitation, &settings, args.skip_broker_check).await?;
+    say(&format!(
+        "{}: pods {}, services {}, cable {}",
+        invitation.member,
+        text::short_list(&local.pod_ranges),
+        Some(text::short_list(&local.service_ranges))
+            .filter(|list| !list.is_empty())
+            .as_deref()
+            .unwrap_or("unknown"),
+        local.cable
+    ));
+    if args.dry_run {
+        say("The checks pass. Nothing was changed.");
+        return Ok(());
+    }
+
+    say("Installing the chart");
+    // The node daemons use the host's network, which Pod Security allows only at this level.
+    let labels =
+        json!({ "metadata": { "labels": { "pod-security.kubernetes.io/enforce": "privileged" } } });
+    apply(&Api::<Namespace>::all(client.clone()), NAMESPACE, labels).await?;
+    release.install()?;
+    leave::set_leaving(&client, false).await?;
+    if let Err(error) = wait::until_ready(&client, &settings, args.timeout).await {
+        let was_refused =
+            installation::cluster(&client).await?.is_some_and(|c| c.spec.member.is_empty());
+        if is_new && was_refused {
+            leave::leave_set(&client, leave::TIMEOUT).await?;
+            leave::uninstall(&client, &release).await?;
+            return Err(anyhow!("{error:#}. Tombolo was uninstalled again"));
+        }
+        return Err(anyhow!(
+            "{error:#}. Run `tombolo join` again to go on, or `tombolo leave` to undo it"
+        ));
+    }
+    for warning in wait::for_tunnels(&client).await? {
+        say(&format!("warning: {warning}"));
+    }
+    say(&format!("{} has joined. `tombolo status` shows its tunnels.", invitation.member));
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! Waits for an installation to work, and says what holds it up.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::{
+        apps::v1::{DaemonSet, Deployment},
+        core::v1::{Node, Pod},
+    },
+    apimachinery::pkg::apis::meta::v1::Condition,
+};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use tokio::time::{Instant, sleep};
+use tombolo_api::{
+    condition::{self, GATEWAYS_ASSIGNED, JOINED, READY, reason},
+    local::Conditions,
+    names::NAMESPACE,
+    settings::Settings,
+};
+use tombolo_controller::nodes::NodeFacts;
+
+use crate::{
+    installation::{POD_SELECTOR, Snapshot, list},
+    status::findings,
+    terminal::Progress,
+};
+
+#[derive(Clone, PartialEq)]
+enum Obstacle {
+    /// Time should cure it.
+    Wait(&'static str),
+    Fault(String),
+}
+
+const POLL: Duration = Duration::from_millis(250);
+/// A fault that lasts this long is not just a part of starting.
+const FAULT_PATIENCE: Duration = Duration::from_secs(15);
+/// Long enough to try a second candidate address.
+const TUNNEL_PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn until_ready(client: &Client, settings: &Settings, timeout: Duration) -> Result<()> {
+    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
+    let dead: Vec<String> =
+        nodes.iter().filter_map(NodeFacts::of).filter(|n| !n.ready).map(|n| n.name).collect();
+    let (started, mut progress) = (Instant::now(), Progress::default());
+    let mut last_without_fault = started;
+    while let Some(obstacle) = obstacle(client, settings, &dead).await? {
+        match obstacle {
+            Obstacle::Wait(what) if started.elapsed() >= timeout => {
+                bail!("still {what} after {timeout:?}: see `kubectl -n {NAMESPACE} get pods`")
+            }
+            Obstacle::Wait(what) => {
+                progress.show(what);
+                last_without_fault = Instant::now();
+            }
+            Obstacle::Fault(fault)
+                if last_without_fault.elapsed() >= FAULT_PATIENCE.min(timeout) =>
+            {
+                bail!(fault)
+            }
+            Obstacle::Fault(_) => {}
+        }
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Another member's trouble does not fail a join. Returns what is still wrong after a while.
+pub async fn for_tunnels(client: &Client) -> Result<Vec<String>> {
+    let (deadline, mut progress) = (Instant::now() + TUNNEL_PATIENCE, Progress::default());
+    loop {
+        let Some(snapshot) = Snapshot::take(client).await? else { return Ok(Vec::new()) };
+        let findings = findings(&snapshot, Timestamp::now());
+        if findings.iter().all(|finding| !finding.may_pass) || Instant::now() >= deadline {
+            return Ok(findings.into_iter().map(|finding| finding.text).collect());
+        }
+        progress.show("waiting for the tunnels");
+        sleep(POLL).await;
+    }
+}
+
+async fn obstacle(
+    client: &Client,
+    settings: &Settings,
+    dead_nodes: &[String],
+) -> Result<Option<Obstacle>> {
+    let (pods, deployments, daemon_sets, snapshot) = tokio::try_join!(
+        list::<Pod>(client, POD_SELECTOR),
+        list::<Deployment>(client, POD_SELECTOR),
+        list::<DaemonSet>(client, POD_SELECTOR),
+        Snapshot::take(client),
+    )?;
+    if let Some(fault) = pods.iter().find_map(pod_fault) {
+        return Ok(Some(Obstacle::Fault(fault)));
+    }
+    let Some(snapshot) = snapshot else {
+        return Ok(Some(Obstacle::Wait("waiting for the controller")));
+    };
+    let rolled_out = deployments.iter().all(deployment_is_ready)
+        && daemon_sets.iter().all(|set| daemon_set_is_ready(set, dead_nodes.len()))
+        && snapshot.cluster.spec.network == settings.network;
+    let pods = (!rolled_out).then_some(Obstacle::Wait("waiting for the pods to be ready"));
+    Ok(reported_obstacle(&snapshot, dead_nodes).or(pods))
+}
+
+fn reported_obstacle(snapshot: &Snapshot, dead_nodes: &[String]) -> Option<Obstacle> {
+    let check = |conditions: &[Condition], kind, whose: &str, waiting| match condition::find(
+        conditions, kind,
+    ) {
+        Some(found) if [reason::PENDING, reason::LEFT].contains(&found.reason.as_str()) => {
+            Some(Obstacle::Wait(waiting))
+        }
+        Some(found) if found.status == "True" => None,
+        Some(found) => Some(Obstacle::Fault(format!("{whose}{}", found.message))),
+        None => Some(Obstacle::Wait(waiting)),
+    };
+    let own = Conditions::of(&snapshot.cluster.status);
+    let own =
+        [JOINED, GATEWAYS_ASSIGNED].map(|kind| check(own, kind, "", "waiting for the broker"));
+    let nodes =
+        snapshot.nodes.iter().filter(|node| !dead_nodes.contains(&node.name_any())).map(|node| {
+            let whose = format!("on {}: ", node.name_any());
+            check(Conditions::of(&node.status), READY, &whose, "waiting for the route agents")
+        });
+    let gateways =
+        snapshot.gateways.iter().filter(|node| !dead_nodes.contains(&node.name_any())).map(
+            |node| {
+                check(
+                    node.conditions(),
+                    READY,
+                    &format!("on {}: ", node.name_any()),
+                    "waiting for the gateways",
+                )
+            },
+        );
+    own.into_iter().chain(nodes).chain(gateways).flatten().next()
+}
+
+fn pod_fault(pod: &Pod) -> Option<String> {
+    let container = pod.status.as_ref()?.container_statuses.as_ref()?.first()?;
+    let waiting = container.state.as_ref()?.waiting.as_ref()?;
+    let (name, detail) = (pod.name_any(), waiting.message.as_deref().unwrap_or_default());
+    match waiting.reason.as_deref()? {
+        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+            Some(format!(
+                "pod {name} cannot get the image {}: {detail}. Push it where the nodes can pull it, or correct --image",
+                container.image
+            ))
+        }
+        "CrashLoopBackOff"
+        | "CreateContainerError"
+        | "CreateContainerConfigError"
+        | "RunContainerError" => Some(format!(
+            "pod {name} does not start: {detail}. See `kubectl -n {NAMESPACE} logs {name}`"
+        )),
+        _ => None,
+    }
+}
+
+fn deployment_is_ready(deployment: &Deployment) -> bool {
+    deployment.status.as_ref().is_some_and(|status| {
+        status.observed_generation == deployment.metadata.generation
+            && status.updated_replicas == status.replicas
+            && status.ready_replicas > Some(0)
+    })
+}
+
+fn daemon_set_is_ready(set: &DaemonSet, dead_nodes: usize) -> bool {
+    set.status.as_ref().is_some_and(|status| {
+        let needed =
+            status.desired_number_scheduled - i32::try_from(dead_nodes).unwrap_or(i32::MAX);
+        status.observed_generation == set.metadata.generation
+            && status.updated_number_scheduled.unwrap_or(0) >= needed
+            && status.number_ready >= needed
+    })
+}

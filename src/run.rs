@@ -1,0 +1,77 @@
+//! The entry points of the chart's pods.
+
+use std::{
+    io::{self, IsTerminal},
+    net::SocketAddr,
+};
+
+use anyhow::Result;
+use kube::Client;
+use tombolo_api::{VERSION, names::STATE_DIR};
+use tombolo_daemon::{NodeDaemon, Readiness, StateDir, shutdown};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+use crate::{leave, target::Target};
+
+#[derive(clap::Subcommand)]
+pub enum Role {
+    Controller(Daemon),
+    Gateway(Daemon),
+    RouteAgent(Daemon),
+    /// Leaves the set, if Helm is uninstalling the release
+    LeaveHook,
+}
+
+#[derive(clap::Args)]
+pub struct Daemon {
+    /// The node's name, or the controller pod's
+    #[arg(long)]
+    name: String,
+    /// Where to answer readiness probes
+    #[arg(long)]
+    listen: SocketAddr,
+    #[arg(long, default_value = "info")]
+    log_level: Level,
+}
+
+pub async fn run(role: Role, target: &Target) -> Result<()> {
+    // A daemon starts even while its API server is away.
+    let client = Client::try_from(target.config().await?)?;
+    match role {
+        Role::Controller(daemon) => {
+            let readiness = daemon.start().await?;
+            tombolo_controller::run(client, daemon.name, readiness).await
+        }
+        Role::Gateway(daemon) => {
+            until_shutdown(tombolo_gateway::run(daemon.on_node(client).await?)).await
+        }
+        Role::RouteAgent(daemon) => {
+            until_shutdown(tombolo_routeagent::run(daemon.on_node(client).await?)).await
+        }
+        Role::LeaveHook => leave::hook(&client).await,
+    }
+}
+
+impl Daemon {
+    async fn start(&self) -> Result<Readiness> {
+        // Libraries' debug output can hold requests, and so tokens.
+        let ours = Targets::new().with_target("tombolo", self.log_level).with_default(Level::ERROR);
+        let format = tracing_subscriber::fmt::layer().with_ansi(io::stdout().is_terminal());
+        tracing_subscriber::registry().with(format).with(ours).init();
+        tracing::info!("Tombolo {VERSION} on {}", self.name);
+        Readiness::serve(self.listen).await
+    }
+
+    async fn on_node(self, client: Client) -> Result<NodeDaemon> {
+        let readiness = self.start().await?;
+        Ok(NodeDaemon { client, node: self.name, state: StateDir(STATE_DIR.into()), readiness })
+    }
+}
+
+async fn until_shutdown(work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::select! {
+        ended = work => ended,
+        stopped = shutdown() => Ok(stopped?),
+    }
+}
