@@ -88,6 +88,7 @@ pub fn found<T>(result: kube::Result<T>) -> Result<Option<T>> {
 pub async fn apply<K: Object>(api: &Api<K>, name: &str, mut object: Value) -> Result<()> {
     object["apiVersion"] = K::api_version(&()).into();
     object["kind"] = K::kind(&()).into();
+    object["metadata"]["name"] = name.into();
     let params = PatchParams::apply(names::RELEASE).force();
     let applied = bounded(api.patch(name, &params, &Patch::Apply(object))).await;
     applied.map(drop).with_context(|| format!("cannot write {} {name}", K::kind(&())))

@@ -11,7 +11,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client,
-    api::{Patch, PatchParams, PostParams},
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
 };
 use serde::{Deserialize, Serialize};
 use tombolo_api::{
@@ -85,7 +85,8 @@ impl Credential {
     ) -> Result<Self> {
         let credential = Self::request(broker, invitation, LIFE).await?;
         let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&credential)?))];
-        let patch = Patch::Apply(Secret { data: Some(data.into()), ..Default::default() });
+        let metadata = ObjectMeta { name: Some(CREDENTIAL_SECRET.into()), ..Default::default() };
+let patch = Patch::Apply(Secret { metadata, data: Some(data.into()), ..Default::default() });
         let params = PatchParams::apply(RELEASE).force();
         bounded(api::ours::<Secret>(local).patch(CREDENTIAL_SECRET, &params, &patch)).await?;
         Ok(credential)
