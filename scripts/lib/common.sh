@@ -8,6 +8,11 @@ die() {
     exit 1
 }
 
+# Prints the comment at the top of the running script. Scripts work from the repository's root.
+usage() { exec sed -n '2,/^set /s/^# \?//p' "scripts/${0##*/}"; }
+
+need_cargo() { command -v cargo >/dev/null || die "cargo is not on the PATH: install Rust 1.95 or later"; }
+
 # Where the lab keeps its programs and its state. tests/lab/src/tools.rs must agree.
 lab_home() { realpath -m "${TOMBOLO_LAB_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/tombolo}"; }
 

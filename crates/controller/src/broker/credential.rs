@@ -86,7 +86,8 @@ impl Credential {
         let credential = Self::request(broker, invitation, LIFE).await?;
         let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&credential)?))];
         let metadata = ObjectMeta { name: Some(CREDENTIAL_SECRET.into()), ..Default::default() };
-let patch = Patch::Apply(Secret { metadata, data: Some(data.into()), ..Default::default() });
+        let patch =
+            Patch::Apply(Secret { metadata, data: Some(data.into()), ..Default::default() });
         let params = PatchParams::apply(RELEASE).force();
         bounded(api::ours::<Secret>(local).patch(CREDENTIAL_SECRET, &params, &patch)).await?;
         Ok(credential)

@@ -1,0 +1,56 @@
+//! Tombolo in the lab, used as a person would use it. `scripts/image` must have run.
+
+mod set;
+pub mod stage;
+pub mod traffic;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+
+pub use self::set::{IMAGE, Set};
+
+/// How long to wait for something that should take a few seconds, on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A path in the repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+/// Waits until `check` passes.
+pub fn eventually<T>(what: &str, check: impl FnMut() -> Result<T>) -> Result<T> {
+    tombolo_lab::wait_for(what, PATIENCE, check)
+}
+
+pub fn contains(text: &str, expected: &str) -> Result<()> {
+    ensure!(text.contains(expected), "expected {expected:?} in:\n{text}");
+    Ok(())
+}
+
+pub fn equal<T: PartialEq<U> + std::fmt::Debug, U: std::fmt::Debug>(
+    actual: T,
+    expected: U,
+) -> Result<()> {
+    ensure!(actual == expected, "expected {expected:?}, but got {actual:?}");
+    Ok(())
+}
+
+/// Passes if `result` is an error that says `expected`.
+pub fn refused<T: std::fmt::Debug>(result: Result<T>, expected: &str) -> Result<()> {
+    match result {
+        Ok(value) => bail!("expected a failure with {expected:?}, but got {value:?}"),
+        Err(error) => contains(&format!("{error:#}"), expected),
+    }
+}
+
+/// The value at `fraction` of the way through `samples`, once they are sorted.
+pub fn percentile(samples: &[Duration], fraction: f64) -> Duration {
+    let mut sorted = samples.to_vec();
+    sorted.sort();
+    let rank = (fraction * sorted.len() as f64).ceil() as usize;
+    sorted.get(rank.saturating_sub(1)).copied().unwrap_or_default()
+}

@@ -1,0 +1,147 @@
+//! A lab with Tombolo's image, and the commands that a user would run on it.
+
+use std::{
+    net::Ipv4Addr,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel};
+
+use crate::{contains, eventually, repository};
+
+pub const IMAGE: &str = "localhost/tombolo:dev";
+
+pub struct Set {
+    pub lab: Lab,
+    /// The cluster whose API server is the broker.
+    pub broker: &'static str,
+}
+
+impl Set {
+    pub fn start(clusters: &[ClusterSpec], broker: &'static str) -> Result<Self> {
+        let image = repository("target/dist/tombolo.oci.tar");
+        ensure!(image.exists(), "there is no image: run scripts/image");
+        let lab = Lab::start(clusters)?;
+        lab.load_image(image)?;
+        Ok(Self { lab, broker })
+    }
+
+    pub fn cluster(&self, name: &str) -> &Cluster {
+        self.lab.cluster(name)
+    }
+
+    /// `tombolo --context CLUSTER WORDS...` on the workstation, in the lab's scratch folder.
+    pub fn command(&self, cluster: &str, words: &str) -> Command {
+        let mut command = self.lab.command(repository("target/dist/tombolo"));
+        command.args(["--context", cluster]).args(words.split_whitespace());
+        command.current_dir(self.lab.dir()).stdin(Stdio::null());
+        command
+    }
+
+    /// All that the command prints. An error holds the same.
+    pub fn tombolo(&self, cluster: &str, words: &str) -> Result<String> {
+        let output = self.command(cluster, words).output()?;
+        let printed =
+            String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+        ensure!(output.status.success(), "`tombolo {words}` failed in {cluster}: {printed}");
+        Ok(printed)
+    }
+
+    pub fn kubectl(&self, cluster: &str, words: &str) -> Result<String> {
+        self.cluster(cluster).kubectl(&Vec::from_iter(words.split_whitespace()))
+    }
+
+    pub fn json(&self, cluster: &str, words: &str) -> Result<Value> {
+        self.cluster(cluster).kubectl_json(&Vec::from_iter(words.split_whitespace()))
+    }
+
+    /// Helm on the workstation, in the namespace of a member's release.
+    pub fn helm(&self, cluster: &str, words: &str) -> Command {
+        let mut helm = self.lab.command("helm");
+        helm.args(["--kube-context", cluster, "-n", "tombolo-system"])
+            .args(words.split_whitespace());
+        helm.current_dir(self.lab.dir());
+        helm
+    }
+
+    /// `helm VERB tombolo CHART` with the lab's image and the invitation in `file`.
+    pub fn helm_chart(&self, cluster: &str, verb: &str, file: &str, flags: &str) -> Result<String> {
+        let values =
+            "--set image.repository=localhost/tombolo --set image.tag=dev --create-namespace";
+        let words = format!("{verb} tombolo {values} --set-file invitation={file} {flags}");
+        self.helm(cluster, &words).arg(repository("deploy/charts/tombolo")).run()
+    }
+
+    pub fn invite(&self, member: &str) -> Result<String> {
+        self.tombolo(self.broker, &format!("invite {member}"))
+    }
+
+    pub fn join(&self, member: &str, flags: &str) -> Result<String> {
+        self.tombolo(
+            member,
+            &format!("join {member}.invitation --image {IMAGE} --timeout 90s {flags}"),
+        )
+    }
+
+    pub fn leave(&self, member: &str) -> Result<String> {
+        self.tombolo(member, "leave --yes")
+    }
+
+    /// Waits until each of `members` routes to all the others, and reports no problem.
+    pub fn connected(&self, members: &[&str]) -> Result<()> {
+        let check = |member: &str| {
+            let status = self.status(member)?;
+            let problems = status.lines().filter(|line| line.starts_with('!'));
+            ensure!(problems.count() == 0, "{status}");
+            let mut others = members.iter().filter(|other| **other != member);
+            others.try_for_each(|other| contains(&status, &format!("\n{other} Routed ")))
+        };
+        in_parallel(members, |member| eventually("the tunnels", || check(member))).map(drop)
+    }
+
+    /// What `tombolo status` prints, with single spaces between its columns.
+    pub fn status(&self, member: &str) -> Result<String> {
+        let status = self.tombolo(member, "status")?;
+        Ok(status
+            .lines()
+            .map(|line| Vec::from_iter(line.split_whitespace()).join(" ") + "\n")
+            .collect())
+    }
+
+    /// Waits until `tombolo status` says `expected`.
+    pub fn status_says(&self, member: &str, expected: &str) -> Result<()> {
+        eventually("the status", || contains(&self.status(member)?, expected))
+    }
+
+    /// The pod `web-NODE` on that node. It is started on first use.
+    pub fn pod(&self, cluster: &str, node: usize) -> Result<Pod> {
+        let name = format!("web-{node}");
+        match self.kubectl(cluster, &format!("get pod {name}")) {
+            Ok(_) => self.cluster(cluster).pod(&name),
+            Err(_) => self.cluster(cluster).web_pod(&name, node),
+        }
+    }
+
+    /// A node's address on Tombolo's devices.
+    pub fn transit_address(&self, cluster: &str, node: usize) -> Result<Ipv4Addr> {
+        let node =
+            self.json(cluster, &format!("-n tombolo-system get transitnode {cluster}-{node}"))?;
+        Ok(node["spec"]["transitAddresses"][0].as_str().context("it has none")?.parse()?)
+    }
+
+    /// Makes the Service `derived-nginx`, as Karmada would, backed by a pod of another cluster.
+    pub fn derive_service(&self, cluster: &str, backend: &Pod) -> Result<Ipv4Addr> {
+        self.cluster(cluster).apply(
+            &include_str!("derived-nginx.yaml").replace("POD_IP", &backend.ip().to_string()),
+        )?;
+        self.cluster_ip(cluster, "derived-nginx")
+    }
+
+    pub fn cluster_ip(&self, cluster: &str, service: &str) -> Result<Ipv4Addr> {
+        Ok(self
+            .kubectl(cluster, &format!("get service {service} -o jsonpath={{.spec.clusterIP}}"))?
+            .parse()?)
+    }
+}

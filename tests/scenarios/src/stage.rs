@@ -1,0 +1,48 @@
+//! Faults that end when their guard is dropped, so that the next scenario finds a sound lab.
+
+use anyhow::Result;
+use nix::{sys::signal::kill, unistd::Pid};
+use tombolo_lab::{Cluster, Host, Signal};
+
+pub const AGENT: &str = "tombolo-route-agent";
+pub const GATEWAY: &str = "tombolo-gateway";
+pub const CONTROLLER: &str = "tombolo-controller";
+
+#[must_use = "the fault ends when this is dropped"]
+pub struct Staged<'a>(Box<dyn FnMut() -> Result<()> + 'a>);
+
+/// Runs `undo` when the result is dropped.
+pub fn until_dropped<'a>(undo: impl FnMut() -> Result<()> + 'a) -> Staged<'a> {
+    Staged(Box::new(undo))
+}
+
+/// Runs `script` on a host now, and `undo` later.
+pub fn script(host: &Host, script: &str, undo: &str) -> Result<Staged<'static>> {
+    let (owned_host, undo) = (host.clone(), undo.to_owned());
+    let staged = until_dropped(move || owned_host.sh(&undo).map(drop));
+    host.sh(script).map(|_| staged)
+}
+
+/// Stops a daemon, so that it cannot repair what a test takes away.
+pub fn frozen(cluster: &Cluster, node: usize, daemon: &str) -> Result<Staged<'static>> {
+    let pid = Pid::from_raw(cluster.container_pid(node, daemon)?.try_into()?);
+    kill(pid, Signal::SIGSTOP)?;
+    Ok(until_dropped(move || Ok(kill(pid, Signal::SIGCONT)?)))
+}
+
+/// Loads nftables chains on a host, in a table of their own.
+pub fn firewall(host: &Host, chains: &str) -> Result<Staged<'static>> {
+    script(
+        host,
+        &format!("nft -f - <<'END'\ntable ip staged {{\n{chains}\n}}\nEND"),
+        "nft delete table ip staged",
+    )
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.0() {
+            eprintln!("cannot undo a staged fault: {error:#}");
+        }
+    }
+}

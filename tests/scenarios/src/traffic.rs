@@ -1,0 +1,98 @@
+//! Real packets from a pod's or a node's network namespace.
+
+use std::{
+    io::{Read, Write},
+    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tombolo_lab::{Host, Pod};
+
+use crate::{equal, eventually};
+
+/// Long enough for TCP to repeat a lost packet.
+const ANSWER: Duration = Duration::from_secs(3);
+/// With two gateways on each side, so many connections miss a lane once in a million runs.
+const FLOWS: usize = 48;
+
+pub fn connect(from: &Host, to: impl Into<SocketAddr>) -> Result<TcpStream> {
+    let to = to.into();
+    let stream = from.enter(|| Ok(TcpStream::connect_timeout(&to, ANSWER)?));
+    let stream = stream.with_context(|| format!("from {} to {to}", from.name()))?;
+    stream.set_read_timeout(Some(10 * ANSWER))?;
+    stream.set_write_timeout(Some(10 * ANSWER))?;
+    Ok(stream)
+}
+
+/// The body of the answer from port 80.
+pub fn get(from: &Host, to: Ipv4Addr, path: &str) -> Result<String> {
+    let mut stream = connect(from, (to, 80))?;
+    stream.set_read_timeout(Some(ANSWER))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).with_context(|| format!("from {} to {to}", from.name()))?;
+    Ok(answer.split_once("\r\n\r\n").context("that is no HTTP answer")?.1.to_owned())
+}
+
+/// Enough connections to take every path, each of which must bring `expected`.
+pub fn get_on_every_path(from: &Host, to: Ipv4Addr, path: &str, expected: &str) -> Result<()> {
+    (0..FLOWS).try_for_each(|_| equal(get(from, to, path)?, expected))
+}
+
+/// Passes if every path from `client` leads to `server`, which sees the client's own address.
+pub fn reaches(client: &Pod, server: &Pod) -> Result<()> {
+    get_on_every_path(&client.network()?, server.ip(), "/cgi-bin/client", &client.ip().to_string())
+}
+
+/// Waits until [`reaches`] passes in both directions.
+pub fn flows_between(a: &Pod, b: &Pod) -> Result<()> {
+    eventually("traffic both ways", || reaches(a, b).and_then(|()| reaches(b, a)))
+}
+
+pub fn ping(from: &Host, to: Ipv4Addr) -> Result<()> {
+    from.run(&["ping", "-nc1", "-W1", &to.to_string()]).map(drop)
+}
+
+/// Sends `size` bytes over UDP to `to`, an address that leads to `port` of `server`, and back.
+pub fn udp_echo(from: &Host, server: &Pod, to: Ipv4Addr, port: u16, size: usize) -> Result<()> {
+    let bind = |host: &Host, port| {
+        let socket = host.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
+        socket.set_read_timeout(Some(ANSWER / 3))?;
+        anyhow::Ok(socket)
+    };
+    let (client, server) = (bind(from, 0)?, bind(&server.network()?, port)?);
+    let (sent, mut buffer) = (pattern(size), vec![0; size + 1]);
+    client.connect((to, port))?;
+    client.send(&sent)?;
+    let (length, sender) = server.recv_from(&mut buffer).context("nothing arrived")?;
+    server.send_to(&buffer[..length], sender)?;
+    let length = client.recv(&mut buffer).context("nothing came back")?;
+    ensure!(buffer[..length] == sent, "the datagram changed");
+    Ok(())
+}
+
+/// Sends `data` over TCP to `server`, and gets it back, with both directions busy at once.
+pub fn tcp_echo(from: &Host, server: &Pod, data: &[u8]) -> Result<()> {
+    let listener = server.network()?.enter(|| Ok(TcpListener::bind((server.ip(), 0))?))?;
+    let client = connect(from, listener.local_addr()?)?;
+    let mut back = Vec::new();
+    thread::scope(|scope| {
+        let sender = scope
+            .spawn(|| (&client).write_all(data).and_then(|()| client.shutdown(Shutdown::Write)));
+        let (accepted, _) = listener.accept()?;
+        accepted.set_read_timeout(Some(10 * ANSWER))?;
+        accepted.set_write_timeout(Some(10 * ANSWER))?;
+        scope.spawn(move || std::io::copy(&mut &accepted, &mut &accepted));
+        (&client).read_to_end(&mut back)?;
+        anyhow::Ok(sender.join().map_err(|_| anyhow!("the sender panicked"))??)
+    })?;
+    ensure!(back == data, "sent {} bytes, and {} came back, or others", data.len(), back.len());
+    Ok(())
+}
+
+/// Bytes in which a lost, repeated or misplaced packet shows.
+pub fn pattern(size: usize) -> Vec<u8> {
+    (0u32..).flat_map(u32::to_be_bytes).take(size).collect()
+}

@@ -1,0 +1,167 @@
+//! Each mistake gets one message with the cure, and leaves the cluster as it was.
+
+use std::fs;
+
+use anyhow::Result;
+use tombolo_lab::Run;
+use tombolo_scenarios::{IMAGE, contains, equal, refused, repository, traffic};
+
+use crate::{
+    broker::invitation,
+    scenarios,
+    world::{WIREGUARD, World, kernel_state},
+};
+
+scenarios![
+    join_refuses_each_mistake_before_it_changes_the_cluster,
+    helm_refuses_a_bad_invitation_or_value_and_takes_one_saved_on_windows,
+    invite_refuses_a_bad_or_taken_name_and_overwrites_no_other_file,
+    a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route,
+    a_join_that_only_the_cluster_can_refuse_is_undone,
+];
+
+fn write(world: &World, file: &str, text: &str) -> Result<()> {
+    Ok(fs::write(world.lab.dir().join(file), text)?)
+}
+
+fn write_bad_files(world: &World) -> Result<()> {
+    let good = invitation(world, "north.invitation")?;
+    let mut expired = good.clone();
+    expired.expires = "2020-01-01T00:00:00Z".parse()?;
+    write(world, "expired", &expired.render())?;
+    write(world, "cut", &good.render()[..700])?;
+    write(world, "edited", &good.render().replace("token: \"e", "token: \"E"))?;
+    write(world, "closed-port", &good.render().replace(":6443", ":6444"))?;
+    write(world, "other-server", &good.render().replace(&good.broker, "https://172.18.1.10:6443"))?;
+    write(world, "other-file", "apiVersion: v1\nkind: Config\n")
+}
+
+fn objects(world: &World, cluster: &str) -> Result<String> {
+    world
+        .kubectl(cluster, "get namespaces,crds,clusterroles,secrets,services,daemonsets -A -o name")
+}
+
+fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    write_bad_files(world)?;
+    let before = (objects(world, "north")?, objects(world, "twin")?);
+    for (cluster, arguments, message) in [
+        ("north", "absent", "cannot read absent"),
+        ("north", "cut", "the invitation is damaged"),
+        ("north", "edited", "the invitation is damaged"),
+        ("north", "other-file", "this is not a Tombolo invitation"),
+        ("north", "/dev/zero", "this is not a Tombolo invitation"),
+        ("north", "expired", "expired at 2020-01-01T00:00:00Z: write a new one"),
+        ("north", "closed-port", "cannot reach the broker at https://172.18.5.10:6444"),
+        ("north", "other-server", "certificate"),
+        ("north", "east.invitation", "another cluster has already joined as east"),
+        ("east", "north.invitation", "has joined as east, and the invitation is for north"),
+        ("north", "north.invitation --pod-cidr 10.3.0.0/33", "is not an address range"),
+        ("north", "north.invitation --pod-cidr 10.3.0.1/16", "write 10.3.0.0/16"),
+        ("north", "north.invitation --pod-cidr 10.9.0.0/16", "outside the given pod ranges"),
+        ("north", "north.invitation --set podCIDRs={10.3.0.1/16}", "write 10.3.0.0/16"),
+        ("north", "north.invitation --set cabel=vxlan", "cabel"),
+        ("north", "north.invitation --gateway south-1", "choose from north-1"),
+        ("nowhere", "north.invitation", "Choose a context with --context"),
+        (
+            "twin",
+            "twin.invitation",
+            "east's pod range 10.1.0.0/23 overlaps twin's pod range 10.1.0.0/24",
+        ),
+    ] {
+        refused(world.tombolo(cluster, &format!("join {arguments} --image {IMAGE}")), message)?;
+    }
+    refused(world.tombolo("north", "join north.invitation"), "name your own with --image")?;
+    let mut without_helm = world.lab.command("env");
+    without_helm
+        .arg("PATH=/nowhere")
+        .arg(repository("target/dist/tombolo"))
+        .current_dir(world.lab.dir());
+    refused(
+        without_helm.args(["--context=north", "join", "north.invitation"]).run(),
+        "`helm` is not on the PATH",
+    )?;
+    contains(&world.join("north", "--dry-run")?, "Nothing was changed")?;
+    equal((objects(world, "north")?, objects(world, "twin")?), before)?;
+    traffic::reaches(&east, &west)
+}
+
+fn helm_refuses_a_bad_invitation_or_value_and_takes_one_saved_on_windows(
+    world: &World,
+) -> Result<()> {
+    write_bad_files(world)?;
+    let before = objects(world, "north")?;
+    for (file, flags, message) in [
+        ("/dev/null", "", "an invitation is needed"),
+        ("cut", "", "the invitation is damaged"),
+        ("edited", "", "the invitation is damaged"),
+        ("other-file", "", "this is not a Tombolo invitation"),
+        ("north.invitation", "--set podCIDRs={10.3.0.0/33}", "is not an address range"),
+        ("north.invitation", "--set cable=ipsec", "cable"),
+        ("north.invitation", "-n default", "give --namespace tombolo-system"),
+    ] {
+        refused(world.helm_chart("north", "install", file, flags), message)?;
+    }
+    equal(objects(world, "north")?, before)?;
+
+    let clean = invitation(world, "north.invitation")?.render();
+    write(world, "windows", &format!("\u{feff}{}", clean.replace('\n', "\r\n")))?;
+    let render = |file| world.helm_chart("north", "template", file, "");
+    equal(render("windows")?, render("north.invitation")?)
+}
+
+fn invite_refuses_a_bad_or_taken_name_and_overwrites_no_other_file(world: &World) -> Result<()> {
+    world.members(&["east", "west"], WIREGUARD)?;
+    write(world, "notes.txt", "mine")?;
+    let members = || world.kubectl("hub", "get memberships,serviceaccounts -A -o name");
+    let before = members()?;
+    for (cluster, words, message) in [
+        ("hub", "invite East", "cannot name a member"),
+        ("hub", "invite east --file again", "the name east is taken"),
+        ("hub", "invite south --file notes.txt", "notes.txt holds something other"),
+        ("hub", "invite south --file absent/south", "cannot write absent/south"),
+        ("hub", "invite south --expires 1s", "10m or more"),
+        ("north", "invite south", "this API server is not a broker"),
+    ] {
+        refused(world.tombolo(cluster, words), message)?;
+    }
+    // Revoked members' accounts may still be going.
+    let after = members()?;
+    equal(Vec::from_iter(after.lines().filter(|object| !before.contains(object))), [""; 0])?;
+    equal(fs::read_to_string(world.lab.dir().join("notes.txt"))?, "mine")
+}
+
+fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
+    world: &World,
+) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    write_bad_files(world)?;
+    let advertised = || world.kubectl("hub", "get advertisements -A -o jsonpath={..spec}");
+    let before = (advertised()?, kernel_state(&world.cluster("west").node(3))?);
+    for (file, message) in [
+        ("twin.invitation", "! east's pod range 10.1.0.0/23 overlaps twin's pod range"),
+        ("east.invitation", "! another cluster has already joined as east"),
+        ("expired", "! the invitation for north expired"),
+        ("closed-port", "! cannot reach the broker"),
+    ] {
+        world.helm_chart("twin", "upgrade --install", file, "")?;
+        world.status_says("twin", message)?;
+        world.nodes_are_clean("twin")?;
+    }
+    let ready = world
+        .kubectl("twin", "-n tombolo-system get pods -o jsonpath={..containerStatuses[*].ready}")?;
+    anyhow::ensure!(ready.contains("false") && !ready.contains("true"), "ready: {ready}");
+    world.helm("twin", "uninstall tombolo").run()?;
+    traffic::flows_between(&east, &west)?;
+    equal((advertised()?, kernel_state(&world.cluster("west").node(3))?), before)
+}
+
+fn a_join_that_only_the_cluster_can_refuse_is_undone(world: &World) -> Result<()> {
+    world.members(&["east", "west"], WIREGUARD)?;
+    write_bad_files(world)?;
+    let joined =
+        world.tombolo("north", &format!("join closed-port --skip-broker-check --image {IMAGE}"));
+    refused(joined, "and invite again. Tombolo was uninstalled again")?;
+    equal(world.kubectl("north", "-n tombolo-system get tombolo,secrets,daemonsets -o name")?, "")?;
+    world.nodes_are_clean("north")
+}

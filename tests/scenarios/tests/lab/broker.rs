@@ -1,0 +1,105 @@
+//! The broker, and what an invitation is good for.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use anyhow::Result;
+use tombolo_api::invitation::Invitation;
+use tombolo_lab::{Run, in_parallel};
+use tombolo_scenarios::{Set, contains, equal, eventually, refused};
+
+use crate::{scenarios, world::World};
+
+scenarios![
+    an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more,
+    a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses,
+    invitations_written_at_the_same_moment_get_distinct_ranges,
+    setting_up_the_broker_again_changes_only_what_is_given,
+];
+
+pub fn invitation(world: &World, file: &str) -> Result<Invitation> {
+    Ok(Invitation::parse(&fs::read(world.lab.dir().join(file))?)?)
+}
+
+fn as_member(world: &World, invitation: &Invitation, words: &str) -> Result<String> {
+    let mut kubectl = world.lab.command("kubectl");
+    kubectl.args([
+        "--kubeconfig=/dev/null",
+        "--insecure-skip-tls-verify",
+        "--server",
+        &invitation.broker,
+    ]);
+    kubectl.args(["--token", &invitation.token.0]).args(words.split_whitespace()).run()
+}
+
+fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
+    world: &World,
+) -> Result<()> {
+    let mode = fs::metadata(world.lab.dir().join("east.invitation"))?.permissions().mode();
+    equal(mode & 0o777, 0o600)?;
+    let east = invitation(world, "east.invitation")?;
+    let can = |action: &str| as_member(world, &east, &format!("auth can-i {action}"));
+    for allowed in ["list advertisements -A", "create advertisements -n tombolo-member-east"] {
+        equal(can(allowed)?, "yes\n")?;
+    }
+    for denied in [
+        "create advertisements -n tombolo-member-west",
+        "delete advertisements -n tombolo-member-west",
+        "update memberships -A",
+        "get secrets -n tombolo-broker",
+        "create serviceaccounts --subresource=token -n tombolo-member-west",
+        "create pods -n tombolo-member-east",
+    ] {
+        refused(can(denied), "): no")?;
+    }
+    Ok(())
+}
+
+fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &World) -> Result<()> {
+    let ranges =
+        || Ok::<_, anyhow::Error>(world.json("hub", "get membership spare")?["spec"].clone());
+    world.invite("spare")?;
+    let (old, old_ranges) = (invitation(world, "spare.invitation")?, ranges()?);
+    contains(&world.invite("spare")?, "spare.invitation is still valid")?;
+    // Using the token puts it in the API server's cache, where it outlives its account.
+    as_member(world, &old, "get memberships")?;
+
+    world.tombolo("hub", "invite spare --replace")?;
+    anyhow::ensure!(
+        as_member(world, &old, "get --raw /apis/tombolo.dev/v1alpha1/memberships").is_err(),
+        "the old token works"
+    );
+    let new = invitation(world, "spare.invitation")?;
+    as_member(world, &new, "get memberships")?;
+    equal(ranges()?, old_ranges)?;
+
+    refused(world.tombolo("hub", "revoke spare"), "Give --yes")?;
+    world.tombolo("hub", "revoke spare --yes")?;
+    contains(&world.tombolo("hub", "revoke spare --yes")?, "spare is not a member")?;
+    refused(
+        world.tombolo("twin", "join spare.invitation --image x"),
+        "does not accept spare's credentials",
+    )
+}
+
+fn invitations_written_at_the_same_moment_get_distinct_ranges(world: &World) -> Result<()> {
+    let (set, names): (&Set, _) = (world, ["m1", "m2", "m3", "m4", "m5", "m6"]);
+    in_parallel(names, |name| set.invite(name))?;
+    let ranges = world.kubectl("hub", "get memberships -o jsonpath={..transitRanges[0]}")?;
+    let mut distinct = Vec::from_iter(ranges.split(' '));
+    distinct.sort();
+    distinct.dedup();
+    equal(distinct.len(), ranges.split(' ').count())?;
+    in_parallel(names, |name| set.tombolo("hub", &format!("revoke {name} --yes"))).map(drop)
+}
+
+fn setting_up_the_broker_again_changes_only_what_is_given(world: &World) -> Result<()> {
+    let settings = || {
+        world.kubectl("hub", "-n tombolo-broker get configmap tombolo-broker -o jsonpath={.data}")
+    };
+    world.tombolo("hub", "broker init --alias-pool 248.0.0.0/7")?;
+    world.tombolo("hub", "broker init")?;
+    refused(world.tombolo("hub", "broker init --transit-pool 252.0.0.0/24"), "give a /16 or more")?;
+    refused(world.tombolo("hub", "broker init --transit-pool 248.0.0.0/8"), "overlap")?;
+    equal(settings()?, r#"{"aliasPool":"248.0.0.0/7","transitPool":"252.0.0.0/8","url":""}"#)?;
+    eventually("the broker's status", || contains(&world.status("hub")?, "\ntwin Invited "))
+}

@@ -1,0 +1,84 @@
+//! The gateway's own code on a kernel that has WireGuard, under qemu.
+
+use anyhow::Result;
+use serde_json::json;
+use tombolo_lab::{Guest, GuestSpec};
+use tombolo_scenarios::{contains, equal, eventually, stage, traffic};
+
+use crate::{
+    scenarios,
+    world::{WIREGUARD, World},
+};
+
+scenarios![a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes];
+
+const GUEST: &str = "east-vm";
+
+/// The guest has no kubelet, so the test registers its Node and starts its two daemons.
+fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
+    world: &World,
+) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    let mut spec = GuestSpec::new(GUEST);
+    for daemon in ["gateway", "route-agent"] {
+        spec = spec.file(&format!("/{daemon}.conf"), kubeconfig(world, daemon)?);
+    }
+    let guest = world.cluster("east").boot_guest(spec)?;
+    let status = json!({ "addresses": [{ "type": "InternalIP", "address": guest.address() }] });
+    let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": GUEST }, "status": status });
+    world.cluster("east").apply(&node.to_string())?;
+    let registered = stage::until_dropped(|| {
+        world.kubectl("east", &format!("delete node {GUEST}"))?;
+        world.kubectl("east", "label nodes --all tombolo.dev/gateway-").map(drop)
+    });
+    start(&guest, "route-agent", 4804)?;
+    start(&guest, "gateway", 4803)?;
+    world.kubectl("east", &format!("label node {GUEST} tombolo.dev/gateway=true"))?;
+    world.kubectl("east", "label node east-1 east-2 tombolo.dev/gateway=false --overwrite")?;
+
+    world.status_says("west", "10.101.0.0/16 1\n")?;
+    world.connected(&["east", "west"])?;
+    contains(&world.status("east")?, " kernel ")?;
+    equal(guest.sh("ip -d link show type wireguard | grep -c tombolo-wg")?, "2\n")?;
+    traffic::flows_between(&east, &west)?;
+    eventually("both lanes to have carried data both ways", || {
+        traffic::tcp_echo(&east.network()?, &west, &traffic::pattern(1 << 20))?;
+        equal(guest.sh("wg show all transfer | awk '$3 > 2^20 && $4 > 2^20' | wc -l")?, "2\n")
+    })?;
+
+    // The kernel's tunnels outlive the daemon, and a new one adopts them as they are.
+    let devices = || guest.sh("ip -o link show type wireguard | cut -d: -f1,2; wg show all peers");
+    let before = devices()?;
+    guest.sh("kill -9 $(cat /gateway.pid); while [ -e /proc/$(cat /gateway.pid)/exe ]; do sleep 0.1; done")?;
+    traffic::flows_between(&east, &west)?;
+    start(&guest, "gateway", 4803)?;
+    eventually("the new gateway", || guest.sh("wget -qO- http://127.0.0.1:4803/readyz"))?;
+    equal(devices()?, before)?;
+    equal(guest.sh("grep -cE 'WARN.*(cannot|Failed)|deleting' /gateway.log || true")?, "0\n")?;
+
+    world.kubectl("east", &format!("label node {GUEST} tombolo.dev/gateway=false --overwrite"))?;
+    eventually("the lanes to go", || equal(guest.sh("ip link show type wireguard")?, ""))?;
+    drop(registered);
+    world.status_says("west", "10.101.0.0/16 2\n")?;
+    world.kubectl(
+        "east",
+        "-n tombolo-system delete pods --force --field-selector spec.nodeName=east-vm",
+    )?;
+    traffic::flows_between(&east, &west)
+}
+
+fn start(guest: &Guest, daemon: &str, port: u16) -> Result<String> {
+    guest.sh(&format!(
+        "tombolo --kubeconfig /{daemon}.conf run {daemon} --name {GUEST} --listen 127.0.0.1:{port} >/{daemon}.log 2>&1 &
+         echo $! >/{daemon}.pid"
+    ))
+}
+
+/// With the rights that the chart gives the daemon's pod.
+fn kubeconfig(world: &World, daemon: &str) -> Result<String> {
+    let token =
+        world.kubectl("east", &format!("-n tombolo-system create token tombolo-{daemon}"))?;
+    let mut config = world.json("east", "config view --raw --flatten")?;
+    config["users"][0]["user"] = json!({ "token": token.trim() });
+    Ok(config.to_string())
+}

@@ -1,0 +1,128 @@
+//! Leaving removes the member from the broker, and everything from its nodes.
+
+use anyhow::{Result, ensure};
+use tombolo_lab::Run;
+use tombolo_scenarios::{contains, equal, eventually, refused, repository, stage, traffic};
+
+use crate::{
+    scenarios,
+    world::{VXLAN, WIREGUARD, World, kernel_state},
+};
+
+scenarios![
+    leaving_waits_for_an_unreachable_broker_and_can_be_called_off,
+    rendered_manifests_join_despite_the_hook_and_leave_without_it,
+    scrub_cleans_a_node_that_missed_the_leave,
+    helm_uninstall_leaves_nothing_behind,
+    tombolo_leave_leaves_nothing_behind_and_can_be_repeated,
+];
+
+fn has_left(world: &World, member: &str, watcher: &str) -> Result<()> {
+    world.forget(member);
+    world.nodes_are_clean(member)?;
+    equal(
+        world.kubectl("hub", &format!("-n tombolo-member-{member} get advertisements -o name"))?,
+        "",
+    )?;
+    equal(world.kubectl(member, "get nodes -l tombolo.dev/gateway -o name")?, "")?;
+    let pods = world.cluster(member).pod_range().replace("0.0/16", "");
+    eventually("the others to forget it", || {
+        for node in world.cluster(watcher).nodes() {
+            let state = kernel_state(&node)?;
+            ensure!(!state.contains(&pods), "{state}");
+        }
+        Ok(())
+    })
+}
+
+fn is_uninstalled(world: &World, member: &str) -> Result<()> {
+    contains(&world.kubectl(member, "get crds -o name")?, "localclusters.tombolo.dev")?;
+    eventually("the objects to go", || {
+        equal(
+            world.kubectl(
+                member,
+                "-n tombolo-system get tombolo,pods,secrets,leases,jobs -o name",
+            )?,
+            "",
+        )
+    })
+}
+
+fn leaving_waits_for_an_unreachable_broker_and_can_be_called_off(world: &World) -> Result<()> {
+    world.members(&["east", "west", "north"], WIREGUARD)?;
+    refused(world.tombolo("north", "leave"), "north will leave the set, and all traffic")?;
+    let refusal = "chain out { type filter hook forward priority filter; tcp dport 6443 ip daddr 172.18.5.10 reject with tcp reset; }";
+    let cut = stage::firewall(&world.cluster("north").router(), refusal)?;
+    refused(world.tombolo("north", "leave --yes --timeout 5s"), "or give --force")?;
+    drop(cut);
+    world.join("north", "")?;
+    traffic::flows_between(&world.pod("north", 1)?, &world.pod("east", 3)?)
+}
+
+fn rendered_manifests_join_despite_the_hook_and_leave_without_it(world: &World) -> Result<()> {
+    let (east, _) = world.pair(WIREGUARD)?;
+    let north = world.cluster("north");
+    let manifests = world.helm_chart("north", "template", "north.invitation", "")?;
+    north.apply("{apiVersion: v1, kind: Namespace, metadata: {name: tombolo-system}}")?;
+    north.apply(&manifests)?;
+    world.kubectl(
+        "north",
+        "-n tombolo-system wait --for=condition=Complete job/tombolo-leave-hook --timeout=90s",
+    )?;
+    traffic::flows_between(&east, &world.pod("north", 1)?)?;
+
+    north.apply(&world.helm_chart(
+        "north",
+        "template",
+        "north.invitation",
+        "--set leave=true",
+    )?)?;
+    world.kubectl(
+        "north",
+        "-n tombolo-system wait --for=condition=Left localcluster/local --timeout=90s",
+    )?;
+    has_left(world, "north", "east")?;
+    contains(&world.leave("north")?, "Helm did not install Tombolo here")?;
+    world
+        .lab
+        .command("kubectl")
+        .args(["--context=north", "delete", "-f-"])
+        .run_with_input(&manifests)
+        .map(drop)
+}
+
+fn scrub_cleans_a_node_that_missed_the_leave(world: &World) -> Result<()> {
+    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.forget("north");
+    world.helm("north", "uninstall tombolo --no-hooks --cascade foreground --wait").run()?;
+    ensure!(world.nodes_are_clean("north").is_err(), "stopping the daemons cleaned the node");
+    refused(world.leave("north"), "`tombolo scrub` on each node")?;
+    world
+        .cluster("north")
+        .node(1)
+        .command(repository("target/dist/tombolo"))
+        .args(["scrub", "--yes"])
+        .run()?;
+    world.nodes_are_clean("north")?;
+
+    world.join("north", "")?;
+    world.leave("north")?;
+    has_left(world, "north", "east")
+}
+
+fn helm_uninstall_leaves_nothing_behind(world: &World) -> Result<()> {
+    world.pair(WIREGUARD)?;
+    world.helm("west", "uninstall tombolo").run()?;
+    has_left(world, "west", "east")?;
+    is_uninstalled(world, "west")
+}
+
+fn tombolo_leave_leaves_nothing_behind_and_can_be_repeated(world: &World) -> Result<()> {
+    let (east, west) = world.pair(VXLAN)?;
+    contains(&world.leave("east")?, "east has left")?;
+    has_left(world, "east", "west")?;
+    is_uninstalled(world, "east")?;
+    contains(&world.leave("east")?, "not installed")?;
+    ensure!(traffic::ping(&east.network()?, west.ip()).is_err(), "traffic still passes");
+    traffic::reaches(&east, &world.pod("east", 1)?)
+}

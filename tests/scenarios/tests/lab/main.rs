@@ -1,0 +1,81 @@
+//! End-to-end tests on real clusters. They share one lab and run in turn; each brings it to the
+//! state that it needs, so any one can be run alone: `scripts/test lab NAME`.
+
+mod bad_input;
+mod broker;
+mod kernel_wireguard;
+mod leaving;
+mod membership;
+mod network;
+mod traps;
+mod world;
+
+use std::{
+    process::ExitCode,
+    sync::{Mutex, PoisonError},
+    time::Instant,
+};
+
+use anyhow::Result;
+use libtest_mimic::{Arguments, Failed, Trial};
+use tombolo_scenarios::repository;
+
+use self::world::World;
+
+type Scenario = (&'static str, fn(&World) -> Result<()>);
+
+/// Lists functions as scenarios, named after their module and themselves.
+macro_rules! scenarios {
+    ($($name:ident),* $(,)?) => {
+        pub const SCENARIOS: &[$crate::Scenario] =
+            &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    };
+}
+use scenarios;
+
+static WORLD: Mutex<Option<World>> = Mutex::new(None);
+
+fn main() -> ExitCode {
+    let modules = [
+        broker::SCENARIOS,
+        bad_input::SCENARIOS,
+        network::SCENARIOS,
+        traps::SCENARIOS,
+        kernel_wireguard::SCENARIOS,
+        membership::SCENARIOS,
+        leaving::SCENARIOS,
+    ];
+    let trial = |scenario: Scenario| {
+        Trial::test(scenario.0.trim_start_matches("lab::"), move || run(scenario))
+    };
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let conclusion =
+        libtest_mimic::run(&arguments, modules.concat().into_iter().map(trial).collect());
+    WORLD.lock().unwrap_or_else(PoisonError::into_inner).take();
+    conclusion.exit_code()
+}
+
+fn run((name, scenario): Scenario) -> Result<(), Failed> {
+    let mut shared = WORLD.lock().unwrap_or_else(PoisonError::into_inner);
+    // It is put back only after a success, so that one failure does not cause the next.
+    let world =
+        shared.take().map_or_else(World::start, Ok).map_err(|error| format!("{error:#}"))?;
+    let started = Instant::now();
+    let Err(error) = scenario(&world) else {
+        eprint!("[{} s] ", started.elapsed().as_secs());
+        *shared = Some(world);
+        return Ok(());
+    };
+    eprintln!("{error:#}");
+    let logs = repository("target/lab-logs").join(name.rsplit("::").next().unwrap_or(name));
+    let logs = world
+        .lab
+        .collect_logs(&logs)
+        .map_or_else(|error| format!("{error:#}"), |()| logs.display().to_string());
+    if std::env::var_os("TOMBOLO_KEEP_LAB").is_some() && world.lab.keep().is_ok() {
+        eprintln!("The lab stays up:\n{}", world.lab.how_to_enter());
+        std::process::exit(1);
+    }
+    Err(format!("{error:#}\nLogs: {logs}\nWith TOMBOLO_KEEP_LAB=1 the lab stays up for a look.")
+        .into())
+}

@@ -1,0 +1,121 @@
+//! The lab that the scenarios share.
+//!
+//! | Cluster | Nodes | |
+//! |---|---|---|
+//! | hub | 0 | the broker, installed from its chart |
+//! | east | 3 | joins with `tombolo join`; kube-proxy in iptables mode |
+//! | west | 3 | joins with Helm; kube-proxy in nftables mode |
+//! | north | 1 | no ServiceCIDR API |
+//! | twin | 1 | east's ranges |
+//!
+//! Nodes 1 and 2 become gateways, so node 3 is a worker. Every node has a strict `rp_filter`.
+
+use std::{cell::RefCell, collections::BTreeMap, ops::Deref};
+
+use anyhow::{Result, ensure};
+use tombolo_lab::{ClusterSpec, Host, Pod, ProxyMode, Run};
+use tombolo_scenarios::{Set, repository, traffic};
+
+pub struct World {
+    set: Set,
+    /// The members, with their cables.
+    joined: RefCell<BTreeMap<String, &'static str>>,
+}
+
+pub const WIREGUARD: &str = "wireguard";
+pub const VXLAN: &str = "vxlan";
+
+impl World {
+    pub fn start() -> Result<Self> {
+        let clusters = [
+            ClusterSpec::new("east").nodes(3),
+            ClusterSpec::new("west").nodes(3).proxy(ProxyMode::Nftables),
+            ClusterSpec::new("north").nodes(1).without_service_cidr_api(),
+            ClusterSpec::new("twin")
+                .nodes(1)
+                .pod_range("10.1.0.0/16")
+                .service_range("10.101.0.0/16"),
+            ClusterSpec::new("hub").nodes(0),
+        ];
+        let set = Set::start(&clusters, "hub")?;
+        let install =
+            "--kube-context hub install tombolo-broker -n tombolo-broker --create-namespace";
+        set.lab
+            .command("helm")
+            .args(install.split(' '))
+            .arg(repository("deploy/charts/tombolo-broker"))
+            .run()?;
+        set.kubectl("hub", "wait --for=condition=Established crd --all")?;
+        set.invite("east west north twin")?;
+        let world = Self { set, joined: RefCell::default() };
+        world.harden_nodes().map(|()| world)
+    }
+
+    pub fn harden_nodes(&self) -> Result<()> {
+        let mut nodes = self.lab.clusters().iter().flat_map(|cluster| cluster.nodes());
+        nodes.try_for_each(|node| node.sh("sysctl -qw net.ipv4.conf.all.rp_filter=1").map(drop))
+    }
+
+    /// Makes exactly `members` the set, on one cable, and waits for its tunnels.
+    pub fn members(&self, members: &[&str], cable: &'static str) -> Result<()> {
+        let before = self.joined.take();
+        for former in before.keys().filter(|member| !members.contains(&member.as_str())) {
+            self.leave(former)?;
+        }
+        let changed = members.iter().filter(|member| before.get(**member) != Some(&cable));
+        let set = &self.set;
+        tombolo_lab::in_parallel(changed, |&member| match member {
+            "west" => set.helm_chart(
+                member,
+                "upgrade --install",
+                "west.invitation",
+                &format!("--set cable={cable}"),
+            ),
+            _ => set.join(member, &format!("--cable {cable}")),
+        })?;
+        self.joined.replace(members.iter().map(|member| (member.to_string(), cable)).collect());
+        members
+            .iter()
+            .try_for_each(|member| self.status_says(member, &format!("Cable: {cable}")))?;
+        self.connected(members)
+    }
+
+    /// East and west alone, and a pod on a worker of each, once traffic flows between them.
+    pub fn pair(&self, cable: &'static str) -> Result<(Pod, Pod)> {
+        self.members(&["east", "west"], cable)?;
+        let (east, west) = (self.pod("east", 3)?, self.pod("west", 3)?);
+        traffic::flows_between(&east, &west)?;
+        Ok((east, west))
+    }
+
+    /// For a scenario that has taken a member out by itself.
+    pub fn forget(&self, member: &str) {
+        self.joined.borrow_mut().remove(member);
+    }
+
+    /// Fails if Tombolo has anything on any node of `cluster`.
+    pub fn nodes_are_clean(&self, cluster: &str) -> Result<()> {
+        for node in self.cluster(cluster).nodes() {
+            let files =
+                node.sh("ls -A /var/lib/tombolo /run/wireguard 2>/dev/null | grep '[.]' || true")?;
+            let left = kernel_state(&node)? + &files;
+            ensure!(left.is_empty(), "left on {}:\n{left}", node.name());
+        }
+        Ok(())
+    }
+}
+
+/// Each line of a node's network state that is Tombolo's.
+pub fn kernel_state(node: &Host) -> Result<String> {
+    node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
+           ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
+         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | sort")
+}
+
+impl Deref for World {
+    type Target = Set;
+
+    fn deref(&self) -> &Set {
+        &self.set
+    }
+}
