@@ -38,8 +38,7 @@ pub struct Broker {
 }
 
 pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
-    let mut release = Release::new(target, BROKER, BROKER, BROKER)?;
-    target.connect().await?;
+    let mut release = Release::of_broker(target, &target.connect().await?).await?;
     release.keep_values()?;
     let given = [
         ("url", args.url),

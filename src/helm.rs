@@ -9,9 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use include_dir::{Dir, include_dir};
+use kube::Client;
 use tempfile::TempDir;
+use tombolo_api::{
+    broker::Membership,
+    local::LocalCluster,
+    names::{BROKER, NAMESPACE, RELEASE},
+};
 
-use crate::target::Target;
+use crate::{installation::release_name, target::Target};
 
 static CHARTS: Dir = include_dir!("$CARGO_MANIFEST_DIR/deploy/charts");
 
@@ -27,8 +33,16 @@ pub struct Release {
 }
 
 impl Release {
+    pub async fn of_member(target: &Target, client: &Client) -> Result<Self> {
+        Self::new(target, RELEASE, &release_name::<LocalCluster>(client, RELEASE).await?, NAMESPACE)
+    }
+
+    pub async fn of_broker(target: &Target, client: &Client) -> Result<Self> {
+        Self::new(target, BROKER, &release_name::<Membership>(client, BROKER).await?, BROKER)
+    }
+
     /// Fails if there is no `helm` to run.
-    pub fn new(
+    fn new(
         target: &Target,
         chart: &'static str,
         name: &str,

@@ -1,8 +1,11 @@
 //! Reads what is installed in a member cluster. Anything may be missing, the CRDs too.
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Client, ResourceExt, api::ListParams, core::NamespaceResourceScope};
+use k8s_openapi::{
+    api::core::v1::ConfigMap,
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{Api, Client, CustomResourceExt, api::ListParams, core::NamespaceResourceScope};
 use tombolo_api::{
     local::{GatewayNode, LocalCluster, PeerCluster, TransitNode},
     names,
@@ -46,11 +49,12 @@ pub async fn settings_map(client: &Client) -> Result<Option<ConfigMap>> {
     found(bounded(api::ours(client).get(names::SETTINGS_CONFIG_MAP)).await)
 }
 
-/// Whoever ran `helm install` chose the name.
-pub async fn release_name(client: &Client) -> Result<String> {
-    let settings = settings_map(client).await?.unwrap_or_default();
-    let name = settings.annotations().get("meta.helm.sh/release-name");
-    Ok(name.map_or(names::RELEASE, String::as_str).to_owned())
+/// Whoever first ran `helm install` chose the name, and the CRD of `K`, which stays, is tied to it.
+pub async fn release_name<K: CustomResourceExt>(client: &Client, default: &str) -> Result<String> {
+    let crds = Api::<CustomResourceDefinition>::all(client.clone());
+    let crd = bounded(crds.get_metadata_opt(K::crd_name())).await?;
+    let name = crd.and_then(|crd| crd.metadata.annotations?.remove("meta.helm.sh/release-name"));
+    Ok(name.unwrap_or_else(|| default.to_owned()))
 }
 
 pub async fn list<K>(client: &Client, labels: &str) -> Result<Vec<K>>

@@ -13,7 +13,7 @@ use serde_json::json;
 use tombolo_api::{
     Range,
     invitation::{self, Invitation},
-    names::{NAMESPACE, RELEASE},
+    names::NAMESPACE,
     text,
 };
 
@@ -65,8 +65,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let invitation =
         Invitation::parse(&bytes).with_context(|| args.invitation.display().to_string())?;
     let client = target.connect().await?;
-    let mut release =
-        Release::new(target, RELEASE, &installation::release_name(&client).await?, NAMESPACE)?;
+    let mut release = Release::of_member(target, &client).await?;
     let is_new = !release.exists()?;
     let settings = values::gather(&mut release, &args, &invitation, is_new)?;
     let local = checks::run(&client, &invitation, &settings, args.skip_broker_check).await?;

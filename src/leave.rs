@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use tombolo_api::{
     condition::{self, LEFT},
     local::{Conditions, LocalCluster},
-    names::{self, LEAVE_ANNOTATION, NAMESPACE, RELEASE, SETTINGS_CONFIG_MAP},
+    names::{self, LEAVE_ANNOTATION, SETTINGS_CONFIG_MAP},
 };
 use tombolo_daemon::api::{self, bounded};
 
@@ -41,8 +41,7 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub async fn run(args: Args, target: &Target) -> Result<()> {
     let client = target.connect().await?;
-    let release =
-        Release::new(target, RELEASE, &installation::release_name(&client).await?, NAMESPACE)?;
+    let release = Release::of_member(target, &client).await?;
     let (has_release, cluster) = (release.exists()?, installation::cluster(&client).await?);
     let is_running = installation::settings_map(&client).await?.is_some();
     if !has_release && !is_running {
@@ -81,7 +80,8 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
 
 /// `helm template` renders this hook too, and `kubectl apply` then runs it at install time.
 pub async fn hook(client: &Client) -> Result<()> {
-    let name = installation::release_name(client).await?;
+    let settings = installation::settings_map(client).await?.unwrap_or_default();
+    let name = settings.annotations().get("meta.helm.sh/release-name").map_or("", String::as_str);
     let uninstalling =
         ListParams::default().labels(&format!("owner=helm,name={name},status=uninstalling"));
     if bounded(api::ours::<Secret>(client).list_metadata(&uninstalling)).await?.items.is_empty() {

@@ -16,7 +16,7 @@ pub async fn run(args: Args) -> Result<()> {
     args.consent.ask(
         "Tombolo's devices, routes, rules, tables and keys will be removed from this machine.",
     )?;
-    tombolo_host::scrub().await.context("run this as root, with nft on the PATH")?;
+    tombolo_host::scrub().await.context("run this as root, with nft and iptables on the PATH")?;
     StateDir(STATE_DIR.into()).clear()?;
     say("Nothing of Tombolo is left on this machine.");
     Ok(())

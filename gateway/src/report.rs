@@ -24,8 +24,10 @@ use crate::{endpoints::Endpoints, prober::Findings};
 
 pub struct StatusWriter {
     reporter: Reporter<(Verdict, GatewayNodeStatus)>,
-    last: Option<(Verdict, Vec<(IpAddr, Health)>, Instant)>,
+    last: Option<(Verdict, LaneHealth, Instant)>,
 }
+
+type LaneHealth = Vec<(IpAddr, Health)>;
 
 /// What the cable knows of the lanes.
 pub struct Tunnels {
@@ -112,7 +114,7 @@ impl Traffic {
     }
 }
 
-fn health(findings: &Findings) -> Vec<(IpAddr, Health)> {
+fn health(findings: &Findings) -> LaneHealth {
     findings.0.iter().map(|(lane, path)| (*lane, path.health())).collect()
 }
 

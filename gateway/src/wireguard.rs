@@ -33,7 +33,7 @@ impl WireGuard {
                 tracing::info!(
                     "the kernel has no WireGuard: starting the embedded engine on {name}"
                 );
-                let engine = Engine::start(name).with_context(|| format!("cannot start {name}"))?;
+                let engine = Engine::start(name).with_context(|| format!("cannot start {name} on /dev/net/tun (loading the kernel's wireguard module would avoid it)"))?;
                 self.engines.insert(name.to_owned(), engine);
             }
         }

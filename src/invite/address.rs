@@ -1,12 +1,13 @@
 //! How a member finds and trusts the broker.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::api::{core::v1::ConfigMap, discovery::v1::EndpointSlice};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 use tombolo_api::names::BROKER;
+use tombolo_controller::survey;
 use tombolo_daemon::api::bounded;
 
 use crate::{target::Target, terminal::say};
@@ -29,7 +30,7 @@ impl Address {
         let url = match given_url {
             Some(url) => url.clone(),
             None if host == "localhost" || host.parse().is_ok_and(is_local) => {
-                let own = own_address(client).await.context(
+                let own = survey::api_server_endpoints(client).await?.pop().context(
                     "the kubeconfig reaches the broker on loopback, which members cannot: give --url",
                 )?;
                 say(&format!(
@@ -48,14 +49,6 @@ impl Address {
         }
         Ok(Self { url, certificate_authority: BASE64_STANDARD.encode(pem) })
     }
-}
-
-/// Where the API server tells its own pods to find it.
-async fn own_address(client: &Client) -> Option<SocketAddr> {
-    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
-    let slice = serde_json::to_value(bounded(slices.get("kubernetes")).await.ok()?).ok()?;
-    let address = slice["endpoints"][0]["addresses"][0].as_str()?.parse().ok()?;
-    Some(SocketAddr::new(address, slice["ports"][0]["port"].as_u64()?.try_into().ok()?))
 }
 
 fn to_pem(der: &[u8]) -> String {

@@ -1,11 +1,13 @@
 //! Everything that can be known to be wrong before the cluster is changed.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use tombolo_api::{invitation::Invitation, names::GATEWAY_LABEL, settings::Settings, text};
+use tombolo_api::{
+    condition::reason, invitation::Invitation, names::GATEWAY_LABEL, settings::Settings, text,
+};
 use tombolo_controller::{
-    broker::{Credential, Session},
+    broker::{Credential, Session, check_expiry},
     nodes::NodeFacts,
     survey::{self, Survey},
 };
@@ -14,7 +16,7 @@ use tombolo_plan::{admission::Local, choice::Label};
 
 use crate::installation;
 
-/// These are the controller's own checks, so `helm install` is held to the same rules.
+/// Most are the controller's own checks, so `helm install` is held to the same rules.
 pub async fn run(
     client: &Client,
     invitation: &Invitation,
@@ -32,18 +34,25 @@ pub async fn run(
     let nodes: Vec<NodeFacts> = nodes.iter().filter_map(NodeFacts::of).collect();
     check_gateways(&settings.gateway.nodes, &nodes)?;
 
+    let credential = Credential::load(client, invitation).await?;
+    if credential.is_none() {
+        check_expiry(invitation)?;
+    }
     let mut roster = None;
     if !skip_broker {
-        let credential = Credential::load(client, invitation).await?;
-        roster = Some(
-            Session::open(invitation, credential.as_ref()).await?.roster(&survey.cluster_uid)?,
-        );
+        let session =
+            Session::open(invitation, credential.as_ref()).await.map_err(
+                |problem| match problem.reason {
+                    reason::BROKER_UNREACHABLE => anyhow!(
+                        "{problem}. If only this machine cannot reach it, give --skip-broker-check"
+                    ),
+                    _ => problem.into(),
+                },
+            )?;
+        roster = Some(session.roster(&survey.cluster_uid)?);
     }
     let local = survey.local(&invitation.member, settings, &nodes, roster.as_ref());
-    // A member that has joined is not to blame for the ranges of those who came later.
-    let own = roster.as_ref().and_then(|roster| roster.own.as_ref());
-    let is_unchanged = own.is_some_and(|own| own.pod_ranges == local.pod_ranges);
-    survey::check_ranges(&local, &nodes, roster.as_ref().filter(|_| !is_unchanged))?;
+    survey::check_ranges(&local, &nodes, roster.as_ref())?;
     check_pod_addresses(client, &nodes).await?;
     Ok(local)
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment},
-        core::v1::{Node, Pod},
+        core::v1::{Event, Node, Pod},
     },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
@@ -20,6 +20,7 @@ use tombolo_api::{
     settings::Settings,
 };
 use tombolo_controller::nodes::NodeFacts;
+use tombolo_daemon::api::{self, bounded};
 
 use crate::{
     installation::{POD_SELECTOR, Snapshot, list},
@@ -95,6 +96,14 @@ async fn obstacle(
     if let Some(fault) = pods.iter().find_map(pod_fault) {
         return Ok(Some(Obstacle::Fault(fault)));
     }
+    let lacks_pods = |set: &DaemonSet| {
+        set.status.as_ref().is_some_and(|s| s.current_number_scheduled < s.desired_number_scheduled)
+    };
+    if (pods.is_empty() || daemon_sets.iter().any(lacks_pods))
+        && let Some(refusal) = refused_pod(client).await?
+    {
+        return Ok(Some(Obstacle::Fault(refusal)));
+    }
     let Some(snapshot) = snapshot else {
         return Ok(Some(Obstacle::Wait("waiting for the controller")));
     };
@@ -136,6 +145,16 @@ fn reported_obstacle(snapshot: &Snapshot, dead_nodes: &[String]) -> Option<Obsta
             },
         );
     own.into_iter().chain(nodes).chain(gateways).flatten().next()
+}
+
+/// Admission's refusal of a pod shows only in an Event.
+async fn refused_pod(client: &Client) -> Result<Option<String>> {
+    let refusals = ListParams::default().fields("reason=FailedCreate");
+    let events = bounded(api::ours::<Event>(client).list(&refusals)).await?;
+    let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+    Ok(latest
+        .and_then(|event| event.message)
+        .map(|why| format!("the cluster refuses Tombolo's pods: {why}")))
 }
 
 fn pod_fault(pod: &Pod) -> Option<String> {

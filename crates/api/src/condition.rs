@@ -11,7 +11,7 @@ pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
 pub const LEFT: &str = "Left";
 /// On a PeerCluster: traffic to it is carried.
 pub const ROUTED: &str = "Routed";
-/// On a PeerCluster: all of its ranges are accepted.
+/// On a PeerCluster or the LocalCluster: all of its ranges are accepted.
 pub const RANGES_ACCEPTED: &str = "RangesAccepted";
 /// On a TransitNode or GatewayNode: the host matches the plan.
 pub const READY: &str = "Ready";

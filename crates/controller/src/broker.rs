@@ -7,5 +7,5 @@ mod session;
 pub(crate) use self::link::{Intent, Link};
 pub use self::{
     credential::Credential,
-    session::{Roster, Session},
+    session::{Roster, Session, check_expiry},
 };

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tombolo_api::{
     VERSION,
     broker::AdvertisementSpec,
-    condition::{JOINED, Verdict, reason},
+    condition::{GATEWAYS_ASSIGNED, JOINED, RANGES_ACCEPTED, Verdict, reason},
     invitation::Invitation,
     local::LocalClusterSpec,
     names,
@@ -22,7 +22,7 @@ use tombolo_plan::admission::{self, Local};
 use crate::{
     broker::{Intent, Link, Roster},
     leave,
-    objects::{Objects, gateway_condition, set_conditions},
+    objects::{Objects, gateway_verdict, set_conditions},
     survey::{self, Survey},
 };
 
@@ -79,41 +79,44 @@ impl Leader {
         leave::set_owner(&self.objects, None).await?;
 
         let was_member = !cluster.member.is_empty();
-        let (joined, gateways) = match read_settings(&settings_map) {
-            Ok(settings) => {
-                let joined = self.take_part(&mut cluster, &settings, &survey, roster).await?;
-                let is_member = !cluster.member.is_empty();
-                (joined, is_member.then(|| gateway_condition(&cluster, &settings.gateway)))
-            }
-            Err(problem) => (problem, None),
+        let verdicts = match read_settings(&settings_map) {
+            Ok(settings) => self.take_part(&mut cluster, &settings, &survey, roster).await?,
+            Err(problem) => vec![(JOINED, problem)],
         };
         let saved = self.objects.save_cluster(cluster).await?;
         // A new leader that has not heard from the broker yet has nothing new to say.
-        if joined.reason == reason::PENDING && was_member {
+        if was_member
+            && verdicts.iter().any(|(kind, v)| (*kind, v.reason) == (JOINED, reason::PENDING))
+        {
             return Ok(());
         }
-        let verdicts: Vec<_> = [(JOINED, joined)].into_iter().chain(gateways).collect();
         set_conditions(&self.objects.cluster, &saved, &verdicts).await
     }
 
-    /// Says whether the cluster is in good standing. Its own nodes are looked after either way.
+    /// Returns the cluster's conditions. A member's nodes are looked after whatever they say.
     async fn take_part(
         &self,
         cluster: &mut LocalClusterSpec,
         settings: &Settings,
         survey: &Survey,
-        roster: Result<Roster, Verdict>,
-    ) -> Result<Verdict> {
+        mut roster: Result<Roster, Verdict>,
+    ) -> Result<Vec<(&'static str, Verdict)>> {
         let nodes = self.objects.node_facts();
         let invitation = self.link.as_ref().map(|link| &link.invitation);
         let member = invitation.map_or(&cluster.member, |invitation| &invitation.member);
-        let local = survey.local(member, settings, &nodes, roster.as_ref().ok());
-        let roster = roster.and_then(|roster| {
-            if cluster.member.is_empty() && roster.own.is_none() {
-                survey::check_ranges(&local, &nodes, Some(&roster))?;
-            }
-            Ok(roster)
-        });
+        let mut local = survey.local(member, settings, &nodes, roster.as_ref().ok());
+        let mut verdicts = Vec::new();
+        if cluster.member.is_empty() {
+            roster = roster.and_then(|roster| {
+                survey::check_ranges(&local, &nodes, Some(&roster)).map(|()| roster)
+            });
+        } else if !settings.pod_ranges.is_empty()
+            && let Err(refusal) = survey::check_ranges(&local, &nodes, roster.as_ref().ok())
+        {
+            // A slip in a value must not take a working cluster off the network.
+            local.pod_ranges.clone_from(&cluster.pod_ranges);
+            verdicts.push((RANGES_ACCEPTED, refusal));
+        }
         if let Some((roster, invitation)) = roster.as_ref().ok().zip(invitation) {
             cluster.member.clone_from(&invitation.member);
             cluster.cluster_set.clone_from(&invitation.cluster_set);
@@ -124,14 +127,21 @@ impl Leader {
         cluster.service_ranges.clone_from(&local.service_ranges);
         if cluster.member.is_empty() {
             self.objects.save_peers(BTreeMap::new()).await?;
+            self.objects.allocate(cluster).await?;
         } else {
-            self.objects.label_gateways(&settings.gateway).await?;
+            let refusal = self.objects.label_gateways(&settings.gateway).await?;
+            self.objects.allocate(cluster).await?;
+            verdicts.push((
+                GATEWAYS_ASSIGNED,
+                refusal.unwrap_or_else(|| gateway_verdict(cluster, &settings.gateway)),
+            ));
         }
-        self.objects.allocate(cluster).await?;
-        match roster {
-            Ok(roster) => self.exchange(cluster, &local, &roster, survey).await,
-            Err(problem) => Ok(problem),
-        }
+        let joined = match roster {
+            Ok(roster) => self.exchange(cluster, &local, &roster, survey).await?,
+            Err(problem) => problem,
+        };
+        verdicts.insert(0, (JOINED, joined));
+        Ok(verdicts)
     }
 
     /// Takes in the other members, and tells them of this one.

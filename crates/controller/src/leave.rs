@@ -25,31 +25,32 @@ pub async fn step(
     link: Option<&Link>,
     settings: &ConfigMap,
 ) -> Result<()> {
-    let was_member = !cluster.member.is_empty();
-    let on_broker = link.and_then(withdraw).filter(|_| was_member);
+    let on_broker =
+        if cluster.member.is_empty() { Ok(None) } else { withdraw(link, &cluster.member) };
     let cluster = objects.save_cluster(LocalClusterSpec { leaving: true, ..cluster }).await?;
     if condition::holds(Conditions::of(&cluster.status), LEFT) {
         return set_owner(objects, settings.owner_ref(&())).await;
     }
-    objects.label_gateways(&GatewayChoice { nodes: Vec::new(), count: 0 }).await?;
+    let labels = objects.label_gateways(&GatewayChoice { nodes: Vec::new(), count: 0 }).await?;
     objects.save_peers(BTreeMap::new()).await?;
     sync(&objects.gateways, BTreeMap::new(), GatewayNode::new).await?;
 
-    let (busy, unreachable) = unclean_nodes(objects);
-    let left = if let Some(problem) = on_broker {
-        problem
-    } else if !busy.is_empty() {
-        Verdict::bad(
+    let (busy, dead) = unclean_nodes(objects);
+    let left = match on_broker {
+        Err(problem) => problem,
+        Ok(_) if !busy.is_empty() => Verdict::bad(
             "CleaningNodes",
             format!("waiting for the route agent on {}", text::short_list(&busy)),
-        )
-    } else {
-        sync(&objects.transit_nodes, BTreeMap::new(), TransitNode::new).await?;
-        let note = format!(
-            "not ready, and so not cleaned: {}. Reboot them, or run `tombolo scrub` on each",
-            text::list(&unreachable)
-        );
-        Verdict::good(reason::LEFT, if unreachable.is_empty() { String::new() } else { note })
+        ),
+        Ok(on_broker) => {
+            sync(&objects.transit_nodes, BTreeMap::new(), TransitNode::new).await?;
+            let dead = Some(text::list(dead)).filter(|dead| !dead.is_empty());
+            let dead = dead.map(|dead| {
+                format!("not ready, and so not cleaned: {dead}. Run `tombolo scrub` on each")
+            });
+            let notes = [on_broker, dead, labels.map(|refusal| refusal.message)];
+            Verdict::good(reason::LEFT, Vec::from_iter(notes.into_iter().flatten()).join("; "))
+        }
     };
     set_owner(objects, settings.owner_ref(&())).await?;
     let joined = Verdict::bad(reason::LEFT, "this cluster is leaving, or has left");
@@ -75,13 +76,23 @@ async fn own<K: Object>(mirror: &Mirror<K>, owners: &[OwnerReference]) -> Result
     Ok(())
 }
 
-/// Says why the broker may still list this cluster.
-fn withdraw(link: &Link) -> Option<Verdict> {
+/// Fails while there is something to wait for. Returns what is left for the user to do.
+fn withdraw(link: Option<&Link>, member: &str) -> Result<Option<String>, Verdict> {
+    let untold = format!(
+        "this cluster has no working credential, so the broker may still list it: run `tombolo revoke {member}` there"
+    );
+    let Some(link) = link else { return Ok(Some(untold)) };
     link.intend(Intent::Withdraw);
-    let no_longer_ours = [reason::REJECTED, reason::NAME_TAKEN, reason::INVITATION_EXPIRED];
     match link.roster() {
-        Ok(roster) => roster.own.map(|_| Verdict::bad("Withdrawing", "telling the broker")),
-        Err(problem) => Some(problem).filter(|problem| !no_longer_ours.contains(&problem.reason)),
+        Ok(roster) if roster.own.is_some() => {
+            Err(Verdict::bad("Withdrawing", "telling the broker"))
+        }
+        Ok(_) => Ok(None),
+        Err(problem) => match problem.reason {
+            reason::NAME_TAKEN => Ok(None),
+            reason::REJECTED | reason::INVITATION_EXPIRED => Ok(Some(untold)),
+            _ => Err(problem),
+        },
     }
 }
 

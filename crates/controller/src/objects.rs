@@ -13,7 +13,7 @@ use serde_json::json;
 use tombolo_api::{
     SLOTS,
     broker::{Candidate, Gateway, Lane},
-    condition::{self, GATEWAYS_ASSIGNED, RANGES_ACCEPTED, ROUTED, Verdict},
+    condition::{self, RANGES_ACCEPTED, ROUTED, Verdict},
     local::{
         Conditions, GatewayNode, GatewayNodeSpec, LocalCluster, LocalClusterSpec, LocalGateway,
         PeerCluster, PeerClusterSpec, TransitNode, TransitNodeSpec,
@@ -22,7 +22,7 @@ use tombolo_api::{
     settings::GatewayChoice,
     text,
 };
-use tombolo_daemon::{Mirror, Object, Wakeup};
+use tombolo_daemon::{Mirror, Object, Wakeup, api};
 use tombolo_plan::{
     admission::Admission,
     allocation,
@@ -73,7 +73,8 @@ impl Objects {
     }
 
     /// Gives Tombolo's gateway label to the nodes that `choice` leads to, and to no others.
-    pub async fn label_gateways(&self, choice: &GatewayChoice) -> Result<()> {
+    /// Without the right to, it says what the user must do.
+    pub async fn label_gateways(&self, choice: &GatewayChoice) -> Result<Option<Verdict>> {
         let candidates: Vec<_> = self.node_facts().into_iter().map(|n| n.as_gateway).collect();
         let chosen = choice::chosen(&candidates, choice);
         for candidate in &candidates {
@@ -92,9 +93,19 @@ impl Objects {
                 mark.map_or("no longer ", |_| "")
             );
             let metadata = json!({ "labels": label, "annotations": { CHOSEN_ANNOTATION: mark } });
-            self.nodes.patch_metadata(&node, metadata).await?;
+            match self.nodes.patch_metadata(&node, metadata).await {
+                Err(error) if error.downcast_ref().and_then(api::status_code) == Some(403) => {
+                    let name = &candidate.name;
+                    let cure = format!(
+                        "the controller may not change {name}'s gateway label: run `kubectl annotate node \
+                         {name} {CHOSEN_ANNOTATION}-`, and set or remove the label yourself"
+                    );
+                    return Ok(Some(Verdict::bad("Forbidden", cure)));
+                }
+                patched => patched?,
+            };
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Gives each node an address and each gateway a slot, and lists the gateways in `cluster`.
@@ -181,13 +192,10 @@ impl Objects {
 }
 
 /// Says what is wrong with the gateways, if anything.
-pub fn gateway_condition(
-    cluster: &LocalClusterSpec,
-    choice: &GatewayChoice,
-) -> (&'static str, Verdict) {
+pub fn gateway_verdict(cluster: &LocalClusterSpec, choice: &GatewayChoice) -> Verdict {
     let has_slot = |name: &&String| cluster.gateways.iter().any(|gateway| gateway.node == **name);
     let missing: Vec<&String> = choice.nodes.iter().filter(|name| !has_slot(name)).collect();
-    let verdict = if cluster.gateways.is_empty() && missing.is_empty() {
+    if cluster.gateways.is_empty() && missing.is_empty() {
         let cure =
             format!("no node is a gateway: run `kubectl label node NAME {GATEWAY_LABEL}=true`");
         Verdict::bad("NoGateway", cure)
@@ -200,8 +208,7 @@ pub fn gateway_condition(
         Verdict::bad("UnknownNode", message)
     } else {
         Verdict::good("Assigned", "")
-    };
-    (GATEWAYS_ASSIGNED, verdict)
+    }
 }
 
 /// Makes the objects of one kind exactly those `wanted`.

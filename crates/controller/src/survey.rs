@@ -1,7 +1,12 @@
 //! Finds out a cluster's identity and ranges, and whether it may join.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Service};
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Namespace, Service},
+    discovery::v1::EndpointSlice,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
@@ -22,6 +27,7 @@ pub struct Survey {
     pub cluster_uid: String,
     declared_pod_ranges: Vec<Range>,
     service_ranges: Vec<Range>,
+    api_server: Vec<SocketAddr>,
 }
 
 const BAD_RANGE: &str = "InvalidRange";
@@ -46,6 +52,7 @@ impl Survey {
             cluster_uid: system.uid().context("kube-system has no UID")?,
             declared_pod_ranges: declared("podSubnet"),
             service_ranges,
+            api_server: api_server_endpoints(client).await?,
         })
     }
 
@@ -70,6 +77,7 @@ impl Survey {
             pod_ranges: set_or(&settings.pod_ranges, pods),
             service_ranges: set_or(&settings.service_ranges, self.service_ranges.clone()),
             node_addresses: nodes.iter().flat_map(|node| node.candidates.clone()).collect(),
+            api_server_addresses: self.api_server.iter().map(SocketAddr::ip).collect(),
             broker_addresses: roster.map(|r| r.broker_addresses.clone()).unwrap_or_default(),
         }
     }
@@ -93,7 +101,7 @@ pub fn check_invitation(
     Err(Verdict::bad("WrongInvitation", message))
 }
 
-/// What must hold before a cluster advertises itself for the first time.
+/// What must hold before a cluster advertises its ranges.
 pub fn check_ranges(
     local: &Local,
     nodes: &[NodeFacts],
@@ -116,7 +124,21 @@ pub fn check_ranges(
             return Err(Verdict::bad(BAD_RANGE, message));
         }
     }
-    admission::check_joining(local, roster.map_or(&[], |roster| &roster.others))
+    // A member is not to blame for the ranges of those who came after it.
+    let is_news =
+        |roster: &&Roster| roster.own.as_ref().is_none_or(|own| own.pod_ranges != local.pod_ranges);
+    admission::check_joining(local, roster.filter(is_news).map_or(&[], |roster| &roster.others))
+}
+
+/// Where the API server tells its own pods to find it.
+pub async fn api_server_endpoints(client: &Client) -> Result<Vec<SocketAddr>> {
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
+    let slice = bounded(slices.get_opt("kubernetes")).await?.unwrap_or_default();
+    let port = slice.ports.iter().flatten().find_map(|port| port.port?.try_into().ok());
+    let addresses = slice.endpoints.iter().flatten().flat_map(|endpoint| &endpoint.addresses);
+    Ok(addresses
+        .filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, port?)))
+        .collect())
 }
 
 async fn service_cidrs(client: &Client) -> Result<Vec<Range>> {

@@ -56,11 +56,15 @@ impl Host {
             failures.note(sysctl::hash_on_ports());
         }
         if self.owner == Owner::Agent && self.host_firewall_open != Some(plan.open_host_firewall) {
+            let mut applied = iptables::apply(plan.open_host_firewall).await;
             // Most hosts forward without these rules, so failing to add them stops nothing.
-            if let Err(error) = iptables::apply(plan.open_host_firewall).await {
+            if plan.open_host_firewall
+                && let Err(error) = std::mem::replace(&mut applied, Ok(()))
+            {
                 tracing::warn!("cannot update the host's iptables: {error:#}");
             }
-            self.host_firewall_open = Some(plan.open_host_firewall);
+            self.host_firewall_open = applied.is_ok().then_some(plan.open_host_firewall);
+            failures.note(applied);
         }
         failures.into_result()
     }

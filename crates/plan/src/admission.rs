@@ -29,6 +29,7 @@ pub struct Local {
     pub service_ranges: Vec<Range>,
     /// Addresses that must never be routed into a tunnel.
     pub node_addresses: Vec<IpAddr>,
+    pub api_server_addresses: Vec<IpAddr>,
     pub broker_addresses: Vec<IpAddr>,
 }
 
@@ -96,6 +97,10 @@ pub fn admit(
             }
         }
     }
+    members
+        .iter()
+        .filter(|member| held(member).is_some())
+        .for_each(|member| claims.protect_gateways(member));
     let mut refusals = BTreeMap::new();
     for member in &members {
         let own_gateways = Claims::of_gateways(member);
@@ -111,6 +116,8 @@ pub fn admit(
         let refused_newcomer = held(member).is_none() && refusals.contains_key(&member.name);
         if refused_newcomer || !has(Use::Pods) || !has(Use::Transit) {
             claims.release(&member.name);
+        } else {
+            claims.protect_gateways(member);
         }
     }
     let unrouted_services = admit_services(&members, before, &mut claims);
@@ -154,10 +161,7 @@ fn admit_services(
     ranges.sort_by_key(|(is_new, ..)| *is_new);
     let mut unrouted = BTreeMap::new();
     for (_, member, range) in ranges {
-        let taken = Claims::of_gateways(member)
-            .check(&member.name, Use::Services, range)
-            .and_then(|()| claims.take(&member.name, Use::Services, range));
-        if let Err(collision) = taken {
+        if let Err(collision) = claims.take(&member.name, Use::Services, range) {
             unrouted.insert(member.name.clone(), collision);
         }
     }

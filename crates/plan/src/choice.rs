@@ -31,7 +31,8 @@ pub enum Label {
 /// The nodes that should carry a label of Tombolo's. The user's own labels are never touched.
 pub fn chosen<'a>(nodes: &'a [Candidate], choice: &GatewayChoice) -> BTreeSet<&'a str> {
     let with = |label| nodes.iter().filter(move |node| node.label == label);
-    if !choice.nodes.is_empty() {
+    // A slip in every name must not take the working gateways away.
+    if nodes.iter().any(|node| node.label != Label::Never && choice.nodes.contains(&node.name)) {
         let named = with(Label::None).chain(with(Label::Chosen));
         return named.filter(|n| choice.nodes.contains(&n.name)).map(|n| n.name.as_str()).collect();
     }
@@ -102,5 +103,7 @@ mod tests {
         nodes[0].label = Label::Chosen;
         let named = GatewayChoice { nodes: vec!["c".into(), "gone".into()], count: 2 };
         assert_eq!(list(chosen(&nodes, &named)), "c");
+        let mistyped = GatewayChoice { nodes: vec!["gone".into()], count: 1 };
+        assert_eq!(list(chosen(&nodes, &mistyped)), "a");
     }
 }

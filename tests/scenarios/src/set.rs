@@ -53,6 +53,12 @@ impl Set {
         self.cluster(cluster).kubectl(&Vec::from_iter(words.split_whitespace()))
     }
 
+    /// `kubectl get tombolo`, with `words` appended. kubectl knows a new category only after looking afresh.
+    pub fn get_ours(&self, cluster: &str, words: &str) -> Result<String> {
+        self.kubectl(cluster, "api-resources")?;
+        self.kubectl(cluster, &format!("-n tombolo-system get tombolo{words}"))
+    }
+
     pub fn json(&self, cluster: &str, words: &str) -> Result<Value> {
         self.cluster(cluster).kubectl_json(&Vec::from_iter(words.split_whitespace()))
     }

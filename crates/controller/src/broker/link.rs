@@ -79,17 +79,17 @@ impl Link {
 impl Keeper {
     async fn run(mut self) {
         loop {
-            let started = Instant::now();
-            let Err(problem) = self.serve().await;
+            let mut has_lasted = false;
+            let Err(problem) = self.serve(&mut has_lasted).await;
             // A long session also ends when its token runs out, which a new one cures.
-            if started.elapsed() < HEARTBEAT {
+            if !has_lasted {
                 self.publish(Err(problem));
                 sleep(RETRY).await;
             }
         }
     }
 
-    async fn serve(&mut self) -> Result<Infallible, Verdict> {
+    async fn serve(&mut self, has_lasted: &mut bool) -> Result<Infallible, Verdict> {
         let mut credential =
             Credential::load(&self.local, &self.invitation).await.map_err(|error| {
                 Verdict::bad(
@@ -113,13 +113,14 @@ impl Keeper {
             .map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
             self.publish(session.roster(&self.cluster_uid));
             tokio::select! {
-                () = session.changed.notified() => {}
-                Ok(()) = self.intent.changed() => {}
-                _ = heartbeat.tick() => {
-                    session.check().await?;
-                    self.renew(&session, &mut credential).await;
-                }
-            }
+                            () = session.changed.notified() => {}
+                            Ok(()) = self.intent.changed() => {}
+                            _ = heartbeat.tick() => {
+                                session.check().await?;
+            *has_lasted = true;
+                                self.renew(&session, &mut credential).await;
+                            }
+                        }
         }
     }
 

@@ -54,18 +54,9 @@ impl Session {
                 Err(problem) if problem.reason == reason::REJECTED => {}
                 opened => return opened,
             }
-            if invitation.expires < Timestamp::now() {
-                return Err(rejected(invitation));
-            }
+            check_expiry(invitation).map_err(|_| rejected(invitation))?;
         }
-        if invitation.expires < Timestamp::now() {
-            let Invitation { member, expires, .. } = invitation;
-            let message = format!(
-                "the invitation for {member} expired at {expires}: write a new one with \
-                 `tombolo invite {member}` on the broker"
-            );
-            return Err(Verdict::bad(reason::INVITATION_EXPIRED, message));
-        }
+        check_expiry(invitation)?;
         Self::open_with(invitation, &invitation.token).await
     }
 
@@ -149,6 +140,16 @@ impl Session {
         timeout(LOAD_TIME_LIMIT, loaded).await.map_err(late)?;
         Ok(session)
     }
+}
+
+pub fn check_expiry(Invitation { member, expires, .. }: &Invitation) -> Result<(), Verdict> {
+    if *expires >= Timestamp::now() {
+        return Ok(());
+    }
+    let message = format!(
+        "the invitation for {member} expired at {expires}: write a new one with `tombolo invite {member}` on the broker"
+    );
+    Err(Verdict::bad(reason::INVITATION_EXPIRED, message))
 }
 
 fn client(url: &Uri, invitation: &Invitation, token: &Token) -> Result<Client> {

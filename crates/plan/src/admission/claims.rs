@@ -1,6 +1,6 @@
 //! Who has which addresses, as one cluster sees it.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use tombolo_api::Range;
 
@@ -12,6 +12,7 @@ pub(super) enum Use {
     Pods,
     Services,
     Node,
+    ApiServer,
     Broker,
     Reserved,
 }
@@ -36,6 +37,7 @@ impl Claims {
         claims.add(&local.member, Use::Pods, local.pod_ranges.iter().copied());
         claims.add(&local.member, Use::Services, local.service_ranges.iter().copied());
         claims.add(&local.member, Use::Node, local.node_addresses.iter().copied());
+        claims.add(&local.member, Use::ApiServer, local.api_server_addresses.iter().copied());
         claims.add("", Use::Broker, local.broker_addresses.iter().copied());
         claims
     }
@@ -52,10 +54,18 @@ impl Claims {
     }
 
     pub fn of_gateways(member: &Member) -> Self {
-        let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
         let mut claims = Self::default();
-        claims.add(&member.name, Use::Node, lanes.flat_map(|l| &l.candidates).map(|c| c.address));
+        claims.protect_gateways(member);
         claims
+    }
+
+    /// Keeps later ranges off the addresses that `member`'s tunnels go to.
+    pub fn protect_gateways(&mut self, member: &Member) {
+        let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
+        let mut addresses: BTreeSet<IpAddr> =
+            lanes.flat_map(|l| &l.candidates).map(|c| c.address).collect();
+        addresses.retain(|address| !self.0.iter().any(|claim| claim.range.contains(*address)));
+        self.add(&member.name, Use::Node, addresses);
     }
 
     /// Says what `range` would collide with.
@@ -87,7 +97,7 @@ impl Claims {
     /// Whether packets to `address` travel on the network between hosts.
     pub fn is_underlay(&self, address: IpAddr) -> bool {
         let mut claims = self.0.iter().filter(|claim| claim.range.contains(address));
-        claims.all(|claim| matches!(claim.purpose, Use::Node | Use::Broker))
+        claims.all(|claim| matches!(claim.purpose, Use::Node | Use::ApiServer | Use::Broker))
     }
 
     fn add(
@@ -107,6 +117,7 @@ fn describe(holder: &str, purpose: Use, range: Range) -> String {
         Use::Pods => format!("{holder}'s pod range {range}"),
         Use::Services => format!("{holder}'s service range {range}"),
         Use::Node => format!("{holder}'s node at {}", range.first()),
+        Use::ApiServer => format!("{holder}'s API server at {}", range.first()),
         Use::Broker => format!("the broker at {}", range.first()),
         Use::Reserved => format!("the reserved range {range}"),
     }

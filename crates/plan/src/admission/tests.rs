@@ -11,6 +11,7 @@ fn east() -> Local {
         pod_ranges: ranges("10.1.0.0/16"),
         service_ranges: ranges("10.101.0.0/16"),
         node_addresses: vec![ip("172.18.1.11")],
+        api_server_addresses: vec![ip("172.20.0.10")],
         broker_addresses: vec![ip("192.168.7.7")],
     }
 }
@@ -59,6 +60,7 @@ fn a_pod_range_that_would_harm_local_traffic_is_refused_whole() {
         ("10.1.7.0/24", "east's pod range 10.1.0.0/16"),
         ("10.101.0.0/24", "east's service range 10.101.0.0/16"),
         ("172.18.1.0/24", "east's node at 172.18.1.11"),
+        ("172.20.0.0/16", "east's API server at 172.20.0.10"),
         ("192.168.0.0/16", "the broker at 192.168.7.7"),
         ("169.254.0.0/24", "the reserved range 169.254.0.0/16"),
         ("252.1.0.0/24", "east's transit range 252.1.0.0/18"),
@@ -102,6 +104,17 @@ fn a_newcomer_takes_nothing_from_a_member_in_use_even_with_a_lower_index() {
         let after = peers(admit(&east(), &[north, west.clone()], &before));
         assert_eq!(after["west"], before["west"]);
         assert_eq!((after["north"].routed, after["north"].service_ranges.len()), (routed, 0));
+    }
+}
+
+#[test]
+fn no_newcomers_range_swallows_the_gateways_of_a_member_in_use() {
+    let west = member("west", 5, "10.2.0.0/16", "");
+    let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
+    for (pods, services) in [("172.18.5.0/24", ""), ("10.3.0.0/16", "172.18.5.0/24")] {
+        let after = admit(&east(), &[member("north", 2, pods, services), west.clone()], &before);
+        assert!(after["north"].ranges.message.contains("overlaps west's node at 172.18.5.1"));
+        assert_eq!(after["west"].peer, before["west"]);
     }
 }
 

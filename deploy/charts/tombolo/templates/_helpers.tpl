@@ -17,7 +17,9 @@ labels:
 {{- if not $image.repository }}
 {{- fail "no image is published, so name your own with --image (in Helm: image.repository and image.tag). scripts/image builds it, and docs/install.md says how to push it" }}
 {{- end }}
-{{- $name := printf "%s:%s" $image.repository (toString (default .Chart.AppVersion $image.tag)) -}}
+{{- /* A values file makes a float of a tag that is all digits. */}}
+{{- $tag := ternary (int64 $image.tag) (default .Chart.AppVersion $image.tag) (kindIs "float64" $image.tag) }}
+{{- $name := printf "%s:%v" $image.repository $tag -}}
 image: {{ list $name $image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}

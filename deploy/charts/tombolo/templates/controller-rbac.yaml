@@ -49,6 +49,11 @@ rules:
     resources: [configmaps]
     resourceNames: [kubeadm-config]
     verbs: [get]
+  # No remote range may cover the API server.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [get]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]

@@ -18,6 +18,7 @@ scenarios![
     invite_refuses_a_bad_or_taken_name_and_overwrites_no_other_file,
     a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route,
     a_join_that_only_the_cluster_can_refuse_is_undone,
+    a_slip_in_an_upgrade_is_reported_and_traffic_goes_on,
 ];
 
 fn write(world: &World, file: &str, text: &str) -> Result<()> {
@@ -97,6 +98,8 @@ fn helm_refuses_a_bad_invitation_or_value_and_takes_one_saved_on_windows(
         ("edited", "", "the invitation is damaged"),
         ("other-file", "", "this is not a Tombolo invitation"),
         ("north.invitation", "--set podCIDRs={10.3.0.0/33}", "is not an address range"),
+        ("north.invitation", "--set serviceCIDRs={10.96.7.0/12}", "write 10.96.0.0/12"),
+        ("north.invitation", "--set ports.nodes=51831", "both use port 51831"),
         ("north.invitation", "--set cable=ipsec", "cable"),
         ("north.invitation", "-n default", "give --namespace tombolo-system"),
     ] {
@@ -162,6 +165,20 @@ fn a_join_that_only_the_cluster_can_refuse_is_undone(world: &World) -> Result<()
     let joined =
         world.tombolo("north", &format!("join closed-port --skip-broker-check --image {IMAGE}"));
     refused(joined, "and invite again. Tombolo was uninstalled again")?;
-    equal(world.kubectl("north", "-n tombolo-system get tombolo,secrets,daemonsets -o name")?, "")?;
+    equal(world.get_ours("north", ",secrets,daemonsets -o name")?, "")?;
     world.nodes_are_clean("north")
+}
+
+fn a_slip_in_an_upgrade_is_reported_and_traffic_goes_on(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    for (flags, message) in [
+        ("--set podCIDRs={10.9.0.0/16}", "outside the given pod ranges"),
+        ("--set gateway.nodes={wset-1}", "! wset-1 cannot be a gateway"),
+        ("--set gateway.count=0", "! the controller may not change west-1's gateway label"),
+    ] {
+        world.helm_chart("west", "upgrade", "west.invitation", flags)?;
+        world.status_says("west", message)?;
+        traffic::reaches(&east, &west)?;
+    }
+    world.helm_chart("west", "upgrade", "west.invitation", "").map(drop)
 }

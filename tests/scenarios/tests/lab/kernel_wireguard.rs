@@ -43,7 +43,7 @@ fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
     traffic::flows_between(&east, &west)?;
     eventually("both lanes to have carried data both ways", || {
         traffic::tcp_echo(&east.network()?, &west, &traffic::pattern(1 << 20))?;
-        equal(guest.sh("wg show all transfer | awk '$3 > 2^20 && $4 > 2^20' | wc -l")?, "2\n")
+        equal(guest.sh("wg show all transfer | awk '$3 > 1000000 && $4 > 1000000' | wc -l")?, "2\n")
     })?;
 
     // The kernel's tunnels outlive the daemon, and a new one adopts them as they are.

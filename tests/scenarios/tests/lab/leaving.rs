@@ -38,13 +38,7 @@ fn has_left(world: &World, member: &str, watcher: &str) -> Result<()> {
 fn is_uninstalled(world: &World, member: &str) -> Result<()> {
     contains(&world.kubectl(member, "get crds -o name")?, "localclusters.tombolo.dev")?;
     eventually("the objects to go", || {
-        equal(
-            world.kubectl(
-                member,
-                "-n tombolo-system get tombolo,pods,secrets,leases,jobs -o name",
-            )?,
-            "",
-        )
+        equal(world.get_ours(member, ",pods,secrets,leases,jobs -o name")?, "")
     })
 }
 

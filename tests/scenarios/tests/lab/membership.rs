@@ -30,10 +30,7 @@ fn joining_again_changes_nothing(world: &World) -> Result<()> {
         anyhow::Ok([
             pods("east")?,
             pods("west")?,
-            world.kubectl(
-                "hub",
-                "get tombolo -A -o jsonpath={.items[*].metadata.resourceVersion}",
-            )?,
+            world.get_ours("hub", " -A -o jsonpath={.items[*].metadata.resourceVersion}")?,
         ])
     };
     let before = state()?;

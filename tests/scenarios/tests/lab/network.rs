@@ -200,8 +200,8 @@ fn wg_shows_the_lanes_and_no_private_key_leaves_its_node(world: &World) -> Resul
     )?;
 
     let outside = [
-        world.kubectl("hub", "get tombolo -A -o yaml")?,
-        world.kubectl("east", "-n tombolo-system get tombolo,configmaps,events -o yaml")?,
+        world.get_ours("hub", " -A -o yaml")?,
+        world.get_ours("east", ",configmaps,events -o yaml")?,
         world.kubectl(
             "east",
             "-n tombolo-system logs -l app.kubernetes.io/name=tombolo --tail=-1",

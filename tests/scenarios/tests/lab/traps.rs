@@ -94,9 +94,13 @@ fn kube_proxys_mark_does_not_masquerade_outer_packets(world: &World) -> Result<(
     let (node, service) = (world.cluster("east").node(3), world.derive_service("east", &west)?);
     let masqueraded = || {
         eventually("kube-proxy", || equal(traffic::get(&node, service, "/")?, "west/web-3"))?;
-        anyhow::Ok(
-            node.sh("conntrack -L -p udp --dport 4801 --src-nat 2>/dev/null")?.lines().count(),
-        )
+        // A translated flow expects its reply on another port than it came from.
+        let flows = node.sh("conntrack -L -p udp --dport 4801 2>/dev/null")?;
+        let is_translated = |flow: &&str| {
+            let port = |field| flow.split(' ').filter_map(move |word| word.strip_prefix(field));
+            port("sport=").next() != port("dport=").next_back()
+        };
+        anyhow::Ok(flows.lines().filter(is_translated).count())
     };
     equal(masqueraded()?, 0)?;
 

@@ -1,0 +1,35 @@
+{{/* What the schema cannot say, or not with a cure. */}}
+{{- define "tombolo.checkValues" }}
+{{- if ne .Release.Namespace "tombolo-system" }}
+  {{- fail "Tombolo lives in the namespace tombolo-system: give --namespace tombolo-system --create-namespace" }}
+{{- end }}
+{{- range concat (default list .Values.podCIDRs) (default list .Values.serviceCIDRs) }}
+  {{- include "tombolo.checkRange" . }}
+{{- end }}
+{{- $ports := .Values.ports }}
+{{- $offset := sub $ports.nodes $ports.wireguard }}
+{{- if or (eq (int $ports.nodes) (int $ports.vxlan)) (and (ge $offset 0) (lt $offset 4)) }}
+  {{- fail (printf "ports.nodes and a cable both use port %v: change one" $ports.nodes) }}
+{{- end }}
+{{- if eq (int $ports.gatewayHealth) (int $ports.routeAgentHealth) }}
+  {{- fail "ports.gatewayHealth and ports.routeAgentHealth are the same: change one" }}
+{{- end }}
+{{- end }}
+
+{{- define "tombolo.checkRange" }}
+{{- $byte := "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])" }}
+{{- if regexMatch (printf "^(%s\\.){3}%s/(3[0-2]|[12]?[0-9])$" $byte $byte) . }}
+  {{- $parts := splitList "/" . }}
+  {{- $address := 0 }}
+  {{- range splitList "." (first $parts) }}{{ $address = add (mul $address 256) (atoi .) }}{{ end }}
+  {{- $size := 1 }}
+  {{- range until (sub 32 (atoi (last $parts)) | int) }}{{ $size = mul $size 2 }}{{ end }}
+  {{- with mod $address $size }}
+    {{- $first := sub $address . }}
+    {{- $meant := list (div $first 16777216) (mod (div $first 65536) 256) (mod (div $first 256) 256) (mod $first 256) }}
+    {{- fail (printf "%s has host bits set: write %s/%s" $ (join "." $meant) (last $parts)) }}
+  {{- end }}
+{{- else if not (regexMatch "^[0-9a-fA-F]*:[0-9a-fA-F:]+/[0-9]{1,3}$" .) }}
+  {{- fail (printf "%q in podCIDRs or serviceCIDRs is not an address range: write it like 10.244.0.0/16" .) }}
+{{- end }}
+{{- end }}
