@@ -1,5 +1,5 @@
 //! End-to-end tests on real clusters. They share one lab and run in turn; each brings it to the
-//! state that it needs, so any one can be run alone: `scripts/test lab NAME`.
+//! state that it needs, so any one can be run alone: `scripts/test lab NAME[,NAME]`.
 
 mod bad_input;
 mod broker;
@@ -48,9 +48,13 @@ fn main() -> ExitCode {
     let trial = |scenario: Scenario| {
         Trial::test(scenario.0.trim_start_matches("lab::"), move || run(scenario))
     };
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut scenarios = modules.concat();
+    if let Some(parts) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        scenarios.retain(|(name, _)| parts.split(',').any(|part| name.contains(part)));
+    }
     let conclusion =
-        libtest_mimic::run(&arguments, modules.concat().into_iter().map(trial).collect());
+        libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
     WORLD.lock().unwrap_or_else(PoisonError::into_inner).take();
     conclusion.exit_code()
 }
