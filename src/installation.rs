@@ -12,10 +12,8 @@ use tombolo_api::{
 };
 use tombolo_daemon::{
     Object,
-    api::{self, bounded},
+    api::{self, bounded, found},
 };
-
-use crate::target::found;
 
 /// Tombolo's own objects at about one moment.
 pub struct Snapshot {

@@ -16,11 +16,12 @@ use tombolo_api::{
     names::NAMESPACE,
     text,
 };
+use tombolo_daemon::api::apply;
 
 use crate::{
     helm::Release,
     installation, leave,
-    target::{Target, apply},
+    target::Target,
     terminal::{self, say},
 };
 

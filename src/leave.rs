@@ -15,12 +15,12 @@ use tombolo_api::{
     local::{Conditions, LocalCluster},
     names::{self, LEAVE_ANNOTATION, SETTINGS_CONFIG_MAP},
 };
-use tombolo_daemon::api::{self, bounded};
+use tombolo_daemon::api::{self, bounded, found};
 
 use crate::{
     helm::Release,
     installation::{self, POD_SELECTOR},
-    target::{Target, found},
+    target::Target,
     terminal::{self, Consent, Progress, say},
 };
 

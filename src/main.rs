@@ -1,6 +1,7 @@
 //! The command line. Each verb has a file; `run` holds the daemons' entry points.
 
 mod broker;
+mod export;
 mod helm;
 mod installation;
 mod invite;
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tombolo_api::{VERSION, text};
+use tombolo_api::VERSION;
 use tombolo_daemon::api;
 
 use self::target::Target;
@@ -50,6 +51,12 @@ enum Verb {
     Join(join::Args),
     /// Show the clusters, gateways and tunnels
     Status,
+    /// Offer a Service to every cluster of the set
+    #[command(subcommand)]
+    Export(export::Export),
+    /// Withdraw an exported Service
+    #[command(subcommand)]
+    Unexport(export::Unexport),
     /// Take this cluster out of the set, clean its nodes and uninstall
     Leave(leave::Args),
     /// On the broker: end a membership and its credentials
@@ -69,8 +76,7 @@ async fn main() -> ExitCode {
     match perform(verb, &target).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let lines: Vec<String> = api::describe(&error).lines().map(text::printable).collect();
-            eprintln!("error: {}", lines.join("\n"));
+            terminal::say(&format!("error: {}", api::describe(&error)));
             ExitCode::FAILURE
         }
     }
@@ -82,6 +88,8 @@ async fn perform(verb: Verb, target: &Target) -> Result<()> {
         Verb::Invite(args) => invite::run(args, target).await,
         Verb::Join(args) => join::run(args, target).await,
         Verb::Status => status::run(target).await,
+        Verb::Export(what) => export::export(what, target).await,
+        Verb::Unexport(what) => export::unexport(what, target).await,
         Verb::Leave(args) => leave::run(args, target).await,
         Verb::Revoke(args) => revoke::run(args, target).await,
         Verb::Scrub(args) => scrub::run(args).await,

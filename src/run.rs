@@ -16,7 +16,16 @@ use crate::{leave, target::Target};
 
 #[derive(clap::Subcommand)]
 pub enum Role {
-    Controller(Daemon),
+    Controller {
+        #[command(flatten)]
+        daemon: Daemon,
+        /// Where to serve clusterset.local
+        #[arg(long)]
+        dns_listen: Option<SocketAddr>,
+        /// In seconds
+        #[arg(long, default_value_t = 5)]
+        dns_ttl: u32,
+    },
     Gateway(Daemon),
     RouteAgent(Daemon),
     /// Leaves the set, if Helm is uninstalling the release
@@ -39,9 +48,10 @@ pub async fn run(role: Role, target: &Target) -> Result<()> {
     // A daemon starts even while its API server is away.
     let client = Client::try_from(target.config().await?)?;
     match role {
-        Role::Controller(daemon) => {
+        Role::Controller { daemon, dns_listen, dns_ttl } => {
             let readiness = daemon.start().await?;
-            tombolo_controller::run(client, daemon.name, readiness).await
+            let dns = dns_listen.map(|address| (address, dns_ttl));
+            tombolo_controller::run(client, daemon.name, dns, readiness).await
         }
         Role::Gateway(daemon) => {
             until_shutdown(tombolo_gateway::run(daemon.on_node(client).await?)).await

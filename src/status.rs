@@ -7,12 +7,12 @@ use anyhow::{Result, bail};
 use jiff::Timestamp;
 use kube::{Api, Client, api::ListParams};
 use tombolo_api::{broker::Membership, names::NAMESPACE};
-use tombolo_daemon::api::bounded;
+use tombolo_daemon::api::{bounded, found};
 
 pub use self::findings::findings;
 use crate::{
     installation::{self, Snapshot},
-    target::{Target, found},
+    target::Target,
     terminal,
 };
 

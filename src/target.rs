@@ -4,16 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use kube::{
-    Api, Client, Config,
-    api::{Patch, PatchParams},
+    Client, Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
-use serde_json::Value;
-use tombolo_api::names;
-use tombolo_daemon::{
-    Object,
-    api::{self, bounded},
-};
+use tombolo_daemon::api::{self, bounded};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Cluster")]
@@ -73,23 +67,4 @@ impl Target {
         })?;
         Ok(client)
     }
-}
-
-/// An object that may be absent, as may its whole kind.
-pub fn found<T>(result: kube::Result<T>) -> Result<Option<T>> {
-    match result {
-        Ok(object) => Ok(Some(object)),
-        Err(error) if api::status_code(&error) == Some(404) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// Creates the object, or sets the fields given.
-pub async fn apply<K: Object>(api: &Api<K>, name: &str, mut object: Value) -> Result<()> {
-    object["apiVersion"] = K::api_version(&()).into();
-    object["kind"] = K::kind(&()).into();
-    object["metadata"]["name"] = name.into();
-    let params = PatchParams::apply(names::RELEASE).force();
-    let applied = bounded(api.patch(name, &params, &Patch::Apply(object))).await;
-    applied.map(drop).with_context(|| format!("cannot write {} {name}", K::kind(&())))
 }

@@ -51,7 +51,7 @@ impl Progress {
 }
 
 pub fn say(message: &str) {
-    eprintln!("{}", text::printable(message));
+    message.lines().for_each(|line| eprintln!("{}", text::printable(line)));
 }
 
 /// A reader that has seen enough, such as `head`, is no error.

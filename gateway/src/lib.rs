@@ -71,7 +71,7 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
         let verdict = outcome.unwrap_or_else(|error| Verdict::bad("Failed", format!("{error:#}")));
         daemon.readiness.set(&verdict);
         let findings = gateway.prober.as_ref().map(Prober::findings).unwrap_or_default();
-        let settled = verdict.good && findings.live().len() == gateway.lanes.len();
+        let settled = verdict.holds && findings.live().len() == gateway.lanes.len();
         if verdict.reason != reason::PENDING && status.is_due(&verdict, &findings) {
             let tunnels = gateway.tunnels().await;
             status.write(verdict, findings, tunnels);

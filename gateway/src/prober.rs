@@ -3,14 +3,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use tokio::time::{MissedTickBehavior, interval};
 use tombolo_api::{Range, names::GATEWAY_PROBE_PORT};
-use tombolo_daemon::{Task, Wakeup};
+use tombolo_daemon::{Task, Wakeup, lock};
 use tombolo_host::{Arrival, ProbeSocket};
 use tombolo_plan::gateway::Lane;
 use tombolo_probe::{Health, Kind, MAX_MESSAGE, Message, Path, Reach, TICK};
@@ -164,8 +164,4 @@ impl Probed {
         }
         after != before
     }
-}
-
-fn lock(paths: &Mutex<Paths>) -> MutexGuard<'_, Paths> {
-    paths.lock().unwrap_or_else(PoisonError::into_inner)
 }

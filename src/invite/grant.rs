@@ -17,10 +17,8 @@ use tombolo_api::{
     invitation::Invitation,
     names::{self, BROKER_READER_ROLE, BROKER_WRITER_ROLE},
 };
-use tombolo_daemon::api::{self, bounded};
+use tombolo_daemon::api::{self, apply, bounded, found};
 use tombolo_plan::allocation::{self, Pools};
-
-use crate::target::{apply, found};
 
 const ACCOUNT_PREFIX: &str = "member-";
 

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use tombolo_api::{
-    condition::reason,
+    condition::{DNS_RESOLVES, reason},
     local::{Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TunnelState},
 };
 
@@ -90,9 +90,11 @@ fn broken_tunnels(gateway: &str, status: &GatewayNodeStatus, peer: &PeerCluster)
 fn failed(prefix: &str, conditions: &[Condition]) -> Vec<Finding> {
     let finding = |condition: &Condition| Finding {
         text: format!("{prefix}{}", condition.message),
-        may_pass: condition.reason == reason::AWAITING_PEER,
+        may_pass: [reason::AWAITING_PEER, reason::PENDING].contains(&condition.reason.as_str()),
     };
-    conditions.iter().filter(|condition| condition.status != "True").map(finding).collect()
+    // CoreDNS is slow to reload after every join, which the status shows in its own line.
+    let is_reloading = |c: &Condition| c.type_ == DNS_RESOLVES && c.reason == reason::PENDING;
+    conditions.iter().filter(|c| c.status != "True" && !is_reloading(c)).map(finding).collect()
 }
 
 fn passing(text: String) -> Finding {

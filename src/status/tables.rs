@@ -9,8 +9,9 @@ use kube::ResourceExt;
 use tabwriter::TabWriter;
 use tombolo_api::{
     broker::{Advertisement, Membership},
-    condition::{self, JOINED, READY, ROUTED},
+    condition::{self, DNS_RESOLVES, JOINED, READY, ROUTED, reason},
     local::{Conditions, GatewayNode},
+    mcs::ZONE,
     text::{printable, short_list},
 };
 
@@ -20,15 +21,21 @@ use crate::installation::Snapshot;
 pub fn member(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
     let ready =
         snapshot.nodes.iter().filter(|n| condition::holds(Conditions::of(&n.status), READY));
+    let names = match condition::find(Conditions::of(&snapshot.cluster.status), DNS_RESOLVES) {
+        None => "not served",
+        Some(dns) if dns.status == "True" => "resolve",
+        Some(dns) if dns.reason == reason::PENDING => &dns.message,
+        Some(_) => "do not resolve",
+    };
     let nodes = format!(
-        "Cable: {}. Nodes ready: {} of {}.\n",
+        "Cable: {}. Nodes ready: {} of {}. Names in {ZONE}: {names}.\n",
         snapshot.cluster.spec.network.cable,
         ready.count(),
         snapshot.nodes.len()
     );
-    let problems = findings(snapshot, now)
-        .into_iter()
-        .map(|finding| format!("! {}\n", printable(&finding.text)));
+    let problems = findings(snapshot, now).into_iter().map(|finding| {
+        format!("! {}\n", Vec::from_iter(finding.text.lines().map(printable)).join("\n    "))
+    });
     let parts = [
         clusters(snapshot)?,
         gateways(snapshot, now)?,

@@ -7,6 +7,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 pub const JOINED: &str = "Joined";
 /// On the LocalCluster: every wanted gateway has a slot.
 pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
+/// On the LocalCluster: services can be exported and imported.
+pub const SERVICE_DISCOVERY: &str = "ServiceDiscovery";
+/// On the LocalCluster: CoreDNS's configuration has Tombolo's block.
+pub const DNS_CONFIGURED: &str = "DNSConfigured";
+/// On the LocalCluster: a query to the cluster's DNS reaches Tombolo.
+pub const DNS_RESOLVES: &str = "DNSResolves";
 /// On the LocalCluster, while leaving: the broker and the nodes are clean.
 pub const LEFT: &str = "Left";
 /// On a PeerCluster: traffic to it is carried.
@@ -33,25 +39,25 @@ pub mod reason {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Verdict {
-    pub good: bool,
+    pub holds: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
 impl Verdict {
     pub fn good(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { good: true, reason, message: message.into() }
+        Self { holds: true, reason, message: message.into() }
     }
 
     pub fn bad(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { good: false, reason, message: message.into() }
+        Self { holds: false, reason, message: message.into() }
     }
 }
 
 /// The conditions for `verdicts`, keeping the transition times of those that still hold.
 pub fn updated(old: &[Condition], verdicts: &[(&str, Verdict)], now: Timestamp) -> Vec<Condition> {
     let condition = |(kind, verdict): &(&str, Verdict)| {
-        let status = if verdict.good { "True" } else { "False" };
+        let status = if verdict.holds { "True" } else { "False" };
         let unchanged = find(old, kind).filter(|old| old.status == status);
         Condition {
             type_: (*kind).to_owned(),

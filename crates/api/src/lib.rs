@@ -6,9 +6,11 @@ pub mod broker;
 pub mod condition;
 pub mod invitation;
 pub mod local;
+pub mod mcs;
 pub mod names;
 pub mod range;
 pub mod settings;
+pub mod shared;
 pub mod text;
 
 pub use range::Range;

@@ -13,6 +13,7 @@ pub const SETTINGS_KEY: &str = "settings.json";
 pub const INVITATION_SECRET: &str = "tombolo-invitation";
 pub const INVITATION_KEY: &str = "invitation";
 pub const CREDENTIAL_SECRET: &str = "tombolo-credential";
+pub const DNS_SERVICE: &str = "tombolo-dns";
 pub const CONTROLLER_LEASE: &str = "tombolo-controller";
 
 /// The broker's namespace, and the name of its Helm release and its ConfigMap.
@@ -28,6 +29,15 @@ pub const CHOSEN_ANNOTATION: &str = "tombolo.dev/gateway-chosen";
 pub const PUBLIC_ADDRESS_ANNOTATION: &str = "tombolo.dev/public-address";
 /// On the settings ConfigMap: the cluster is to leave the set.
 pub const LEAVE_ANNOTATION: &str = "tombolo.dev/leave";
+
+/// On a ServiceExport: which clusters get its traffic first.
+pub const PREFER_ANNOTATION: &str = "tombolo.dev/prefer";
+/// On what the controller makes outside its own namespace.
+pub const MANAGED_LABEL: &str = "tombolo.dev/managed";
+
+/// Words of a preference, which therefore name no member.
+pub const LOCAL: &str = "local";
+pub const ALL: &str = "all";
 
 /// The VXLAN device between a cluster's nodes and its gateways.
 pub const NODE_DEVICE: &str = "tombolo.1";
@@ -49,7 +59,7 @@ const MAX_MEMBER_NAME: usize = 63 - MEMBER_NAMESPACE_PREFIX.len();
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} cannot name a member: use at most {MAX_MEMBER_NAME} lower-case letters, digits and \
-     dashes, with no dash at either end"
+     dashes, with no dash at either end, and neither `{LOCAL}` nor `{ALL}`"
 )]
 pub struct InvalidMemberName(String);
 
@@ -68,6 +78,7 @@ pub fn check_member_name(name: &str) -> Result<(), InvalidMemberName> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     let valid = (1..=MAX_MEMBER_NAME).contains(&name.len())
         && name.chars().all(allowed)
+        && ![LOCAL, ALL].contains(&name)
         && !name.starts_with('-')
         && !name.ends_with('-');
     if valid { Ok(()) } else { Err(InvalidMemberName(name.to_owned())) }
@@ -83,7 +94,7 @@ mod tests {
             assert!(check_member_name(good).is_ok(), "{good}");
             assert!(member_namespace(good).len() <= 63);
         }
-        for bad in ["", "East", "a.b", "-a", "a-", "a b", "../a", "é", &"a".repeat(49)] {
+        for bad in ["", "local", "East", "a.b", "-a", "a-", "a b", "../a", "é", &"a".repeat(49)] {
             assert!(check_member_name(bad).is_err(), "{bad}");
         }
     }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Range, SLOTS, Slot, names::SETTINGS_KEY};
+use crate::{Range, SLOTS, Slot, names::SETTINGS_KEY, shared::Preference};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -20,6 +20,7 @@ pub struct Settings {
     #[serde(rename = "serviceCIDRs")]
     pub service_ranges: Vec<Range>,
     pub gateway: GatewayChoice,
+    pub services: ServiceSettings,
 }
 
 /// The settings that reach every node.
@@ -63,6 +64,41 @@ pub struct GatewayChoice {
     pub nodes: Vec<String>,
     /// Otherwise so many, unless the user has labelled one.
     pub count: u8,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceSettings {
+    pub enabled: bool,
+    pub crds: Crds,
+    /// For the services whose exports state none.
+    pub prefer: Preference,
+    pub import: ImportSettings,
+    pub dns: DnsSettings,
+}
+
+/// Whether to install the standard CRDs where they are missing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Crds {
+    /// Unless Karmada is in use.
+    #[default]
+    Auto,
+    Install,
+    Skip,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImportSettings {
+    pub exclude_namespaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DnsSettings {
+    #[serde(rename = "configureCoreDNS")]
+    pub configure_core_dns: bool,
 }
 
 impl Network {

@@ -5,7 +5,7 @@ use std::{env, fs, path::Path};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, ResourceExt};
-use tombolo_api::{broker::*, local::*};
+use tombolo_api::{broker::*, local::*, shared::*};
 
 fn check(chart: &str, crds: Vec<CustomResourceDefinition>) {
     let mut expected = String::from("# Generated from crates/api. Do not edit.\n");
@@ -27,7 +27,10 @@ fn check(chart: &str, crds: Vec<CustomResourceDefinition>) {
 
 #[test]
 fn the_broker_chart_holds_the_current_crds() {
-    check("tombolo-broker", vec![Membership::crd(), Advertisement::crd()]);
+    check(
+        "tombolo-broker",
+        vec![Membership::crd(), Advertisement::crd(), SharedService::crd(), SharedSlice::crd()],
+    );
 }
 
 #[test]

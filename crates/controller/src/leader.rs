@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, ResourceExt};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use tombolo_api::{
     VERSION,
     broker::AdvertisementSpec,
@@ -21,6 +21,7 @@ use tombolo_plan::admission::{self, Local};
 
 use crate::{
     broker::{Intent, Link, Roster},
+    discovery::Discovery,
     leave,
     objects::{Objects, gateway_verdict, set_conditions},
     survey::{self, Survey},
@@ -32,6 +33,7 @@ struct Leader {
     objects: Objects,
     survey: Option<(Survey, Instant)>,
     link: Option<Link>,
+    discovery: Discovery,
 }
 
 const RESURVEY: Duration = Duration::from_secs(60);
@@ -40,13 +42,14 @@ const RETRY: Duration = Duration::from_millis(500);
 pub async fn run(client: Client) -> Infallible {
     let wakeup = Wakeup::default();
     let objects = Objects::watch(&client, &wakeup);
-    let mut leader = Leader { client, wakeup, objects, survey: None, link: None };
+    let discovery = Discovery::new(&client, &wakeup);
+    let mut leader = Leader { client, wakeup, objects, survey: None, link: None, discovery };
     let mut failures = 0;
     loop {
         let Err(error) = leader.reconcile().await else {
             failures = 0;
-            // Running out of time is the cue for the next survey.
-            let _ = timeout(RESURVEY, leader.wakeup.notified()).await;
+            let due = leader.discovery.next_change().unwrap_or(Instant::now() + RESURVEY);
+            let _ = timeout_at(due, leader.wakeup.notified()).await;
             continue;
         };
         // A first failure is usually a write that lost a race.
@@ -74,7 +77,15 @@ impl Leader {
         }
         let roster = self.roster(&cluster, &survey);
         if leaving {
-            return leave::step(&self.objects, cluster, self.link.as_ref(), &settings_map).await;
+            let imports_are_gone = self.discovery.retire();
+            return leave::step(
+                &self.objects,
+                cluster,
+                self.link.as_ref(),
+                imports_are_gone,
+                &settings_map,
+            )
+            .await;
         }
         leave::set_owner(&self.objects, None).await?;
 
@@ -95,7 +106,7 @@ impl Leader {
 
     /// Returns the cluster's conditions. A member's nodes are looked after whatever they say.
     async fn take_part(
-        &self,
+        &mut self,
         cluster: &mut LocalClusterSpec,
         settings: &Settings,
         survey: &Survey,
@@ -136,10 +147,21 @@ impl Leader {
                 refusal.unwrap_or_else(|| gateway_verdict(cluster, &settings.gateway)),
             ));
         }
-        let joined = match roster {
-            Ok(roster) => self.exchange(cluster, &local, &roster, survey).await?,
-            Err(problem) => problem,
+        let shares_services = settings.services.enabled;
+        let joined = match &roster {
+            Ok(roster) => self.exchange(cluster, &local, roster, survey, shares_services).await?,
+            Err(problem) => problem.clone(),
         };
+        if shares_services {
+            verdicts.extend(self.discovery.run(
+                cluster,
+                &settings.services,
+                roster.as_ref().ok(),
+                &self.objects,
+            ));
+        } else {
+            self.discovery.retire();
+        }
         verdicts.insert(0, (JOINED, joined));
         Ok(verdicts)
     }
@@ -151,10 +173,11 @@ impl Leader {
         local: &Local,
         roster: &Roster,
         survey: &Survey,
+        shares_services: bool,
     ) -> Result<Verdict> {
         let admitted = admission::admit(local, &roster.others, &self.objects.peer_specs());
         self.objects.save_peers(admitted).await?;
-        let advertisement = AdvertisementSpec {
+        let spec = AdvertisementSpec {
             cluster_uid: survey.cluster_uid.clone(),
             version: VERSION.into(),
             cable: cluster.network.cable,
@@ -164,7 +187,7 @@ impl Leader {
             views: admission::views(&self.objects.peer_specs()),
         };
         if let Some(link) = &self.link {
-            link.intend(Intent::Advertise(advertisement));
+            link.intend(Intent::Advertise { spec, shares_services });
         }
         Ok(match roster.own {
             Some(_) => Verdict::good("Joined", ""),

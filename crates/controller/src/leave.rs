@@ -23,6 +23,7 @@ pub async fn step(
     objects: &Objects,
     cluster: LocalClusterSpec,
     link: Option<&Link>,
+    imports_are_gone: bool,
     settings: &ConfigMap,
 ) -> Result<()> {
     let on_broker =
@@ -42,6 +43,9 @@ pub async fn step(
             "CleaningNodes",
             format!("waiting for the route agent on {}", text::short_list(&busy)),
         ),
+        Ok(_) if !imports_are_gone => {
+            Verdict::bad("RemovingImports", "removing the imported services")
+        }
         Ok(on_broker) => {
             sync(&objects.transit_nodes, BTreeMap::new(), TransitNode::new).await?;
             let dead = Some(text::list(dead)).filter(|dead| !dead.is_empty());

@@ -3,6 +3,7 @@
 //! It turns the broker's objects into local ones, and gives nodes addresses and gateways slots.
 
 pub mod broker;
+mod discovery;
 mod election;
 mod leader;
 mod leave;
@@ -10,7 +11,7 @@ pub mod nodes;
 mod objects;
 pub mod survey;
 
-use std::convert::Infallible;
+use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use kube::Client;
@@ -20,33 +21,57 @@ use tombolo_api::{
     names,
 };
 use tombolo_daemon::{Mirror, Readiness, Wakeup, shutdown};
+use tombolo_services::dns;
 
 use self::election::Candidate;
 
-/// Runs one replica until the process is asked to stop. `identity` is unique to the pod.
-pub async fn run(client: Client, identity: String, readiness: Readiness) -> Result<()> {
+/// Runs one replica until the process is asked to stop. `identity` is unique to the pod, and
+/// `dns` says where to serve it, and with which TTL.
+pub async fn run(
+    client: Client,
+    identity: String,
+    dns: Option<(SocketAddr, u32)>,
+    readiness: Readiness,
+) -> Result<()> {
+    let wakeup = Wakeup::default();
+    let dns = match dns {
+        Some((address, ttl)) => Some(dns::Server::start(&client, address, ttl, &wakeup).await?),
+        None => None,
+    };
     let mut candidate = Candidate::new(&client, identity);
     tokio::select! {
         never = candidate.lead_when_elected(|| leader::run(client.clone())) => match never {},
-        never = report_readiness(&client, &readiness) => match never {},
+        never = report_readiness(&client, dns.as_ref(), &wakeup, &readiness) => match never {},
         stopped = shutdown() => stopped?,
     }
     candidate.resign().await;
+    // kube-proxy sends queries here for a moment after the pod has begun to end.
+    if dns.is_some() {
+        tokio::time::sleep(LAME_DUCK).await;
+    }
     Ok(())
 }
 
-/// A replica is ready once the cluster has joined. Losing the broker later does not undo that.
-async fn report_readiness(client: &Client, readiness: &Readiness) -> Infallible {
-    let wakeup = Wakeup::default();
-    let clusters = Mirror::<LocalCluster>::ours(client, Some(names::LOCAL_CLUSTER), &wakeup);
+const LAME_DUCK: Duration = Duration::from_secs(2);
+
+/// A replica is ready once the cluster has joined and its DNS has loaded. Losing the broker later
+/// does not undo that.
+async fn report_readiness(
+    client: &Client,
+    dns: Option<&dns::Server>,
+    wakeup: &Wakeup,
+    readiness: &Readiness,
+) -> Infallible {
+    let clusters = Mirror::<LocalCluster>::ours(client, Some(names::LOCAL_CLUSTER), wakeup);
     loop {
         wakeup.notified().await;
         let Some(cluster) = clusters.get(names::LOCAL_CLUSTER) else { continue };
-        let joined = condition::find(Conditions::of(&cluster.status), JOINED);
-        readiness.set(&match joined {
-            _ if !cluster.spec.member.is_empty() || cluster.spec.leaving => {
-                Verdict::good("Ready", "")
+        let has_joined = !cluster.spec.member.is_empty() || cluster.spec.leaving;
+        readiness.set(&match condition::find(Conditions::of(&cluster.status), JOINED) {
+            _ if dns.is_some_and(|dns| !dns.is_ready()) => {
+                Verdict::bad(reason::PENDING, "loading the imports")
             }
+            _ if has_joined => Verdict::good("Ready", ""),
             Some(joined) => Verdict::bad("NotJoined", &joined.message),
             None => Verdict::bad(reason::PENDING, "joining"),
         });

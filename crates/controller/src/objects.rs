@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use kube::{
-    Api, Client, ResourceExt,
+    Client, ResourceExt,
     core::object::{HasSpec, HasStatus},
 };
 use serde_json::json;
@@ -53,7 +53,7 @@ impl Objects {
             peers: Mirror::ours(client, None, wakeup),
             transit_nodes: Mirror::ours(client, None, wakeup),
             gateways: Mirror::ours(client, None, wakeup),
-            nodes: Mirror::all(Api::all(client.clone()), wakeup),
+            nodes: Mirror::all(client, wakeup),
         }
     }
 
@@ -187,7 +187,9 @@ impl Objects {
     }
 
     pub async fn save_cluster(&self, spec: LocalClusterSpec) -> Result<Arc<LocalCluster>> {
-        save(&self.cluster, names::LOCAL_CLUSTER, spec, LocalCluster::new).await
+        self.cluster
+            .save_spec(names::NAMESPACE, names::LOCAL_CLUSTER, spec, LocalCluster::new)
+            .await
     }
 }
 
@@ -220,13 +222,7 @@ pub async fn sync<K>(
 where
     K: Object + HasSpec<Spec: PartialEq>,
 {
-    for object in mirror.list().iter().filter(|object| !wanted.contains_key(&object.name_any())) {
-        mirror.delete(object).await?;
-    }
-    for (name, spec) in wanted {
-        save(mirror, &name, spec, new).await?;
-    }
-    Ok(())
+    mirror.sync_specs(names::NAMESPACE, mirror.list(), wanted, new).await
 }
 
 pub async fn set_conditions<K>(
@@ -243,25 +239,4 @@ where
         mirror.save_status(object, Conditions { conditions }).await?;
     }
     Ok(())
-}
-
-async fn save<K>(
-    mirror: &Mirror<K>,
-    name: &str,
-    spec: K::Spec,
-    new: fn(&str, K::Spec) -> K,
-) -> Result<Arc<K>>
-where
-    K: Object + HasSpec<Spec: PartialEq>,
-{
-    let object = match mirror.get(name) {
-        Some(present) if *present.spec() == spec => return Ok(present),
-        Some(present) => {
-            let mut changed = K::clone(&present);
-            *changed.spec_mut() = spec;
-            changed
-        }
-        None => new(name, spec),
-    };
-    mirror.save(&object).await
 }

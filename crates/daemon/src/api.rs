@@ -2,8 +2,19 @@
 
 use std::{error::Error, time::Duration};
 
-use kube::{Api, Client, Resource, core::NamespaceResourceScope};
+use anyhow::{Context, Result};
+use kube::{
+    Api, Client, Resource,
+    api::{DeleteParams, Patch, PatchParams},
+    core::{NamespaceResourceScope, Request},
+};
+use serde_json::Value;
 use tombolo_api::names;
+
+use crate::Object;
+
+/// Tombolo's name as a writer of fields.
+pub const MANAGER: &str = "tombolo";
 
 /// How long one request may take. A dead link would otherwise hold it for minutes.
 pub const TIME_LIMIT: Duration = Duration::from_secs(8);
@@ -20,6 +31,41 @@ where
 pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let late = |_| kube::Error::Service(format!("no answer in {TIME_LIMIT:?}").into());
     tokio::time::timeout(TIME_LIMIT, request).await.map_err(late)?
+}
+
+/// An object that may be absent, as may its whole kind.
+pub fn found<T>(result: kube::Result<T>) -> Result<Option<T>> {
+    match result {
+        Ok(object) => Ok(Some(object)),
+        Err(error) if status_code(&error) == Some(404) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Creates the object, or sets the fields given.
+pub async fn apply<K: Object>(api: &Api<K>, name: &str, mut object: Value) -> Result<()> {
+    object["apiVersion"] = K::api_version(&()).into();
+    object["kind"] = K::kind(&()).into();
+    object["metadata"]["name"] = name.into();
+    let params = PatchParams::apply(MANAGER).force();
+    let applied = bounded(api.patch(name, &params, &Patch::Apply(object))).await;
+    applied.map(drop).with_context(|| format!("cannot write {} {name}", K::kind(&())))
+}
+
+/// Succeeds if the object is gone already.
+pub async fn delete<K: Object>(
+    client: &Client,
+    namespace: Option<&str>,
+    name: &str,
+    params: &DeleteParams,
+) -> Result<()> {
+    let deleted = bounded(client.request_text(path::<K>(namespace).delete(name, params)?)).await;
+    found(deleted).map(drop).with_context(|| format!("cannot delete {} {name}", K::kind(&())))
+}
+
+/// Unlike [`Api`], this serves kinds with and without namespaces alike.
+pub(crate) fn path<K: Object>(namespace: Option<&str>) -> Request {
+    Request::new(K::url_path(&(), namespace))
 }
 
 /// The HTTP status with which the server refused.

@@ -3,17 +3,22 @@
 pub mod api;
 mod mirror;
 mod node_watch;
+mod queue;
 mod readiness;
 mod reporter;
 mod state_dir;
 
-use std::io;
+use std::{
+    io,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::{
-    mirror::{Mirror, Object, Wakeup},
+    mirror::{Grouping, Mirror, Object, Wakeup},
     node_watch::{Assignment, NodeWatch},
+    queue::Queue,
     readiness::Readiness,
     reporter::Reporter,
     state_dir::StateDir,
@@ -35,6 +40,11 @@ pub async fn shutdown() -> io::Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }
+}
+
+/// Our locks guard plain data, which a panic elsewhere does not spoil.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A task that ends when this is dropped.

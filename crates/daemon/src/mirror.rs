@@ -1,32 +1,58 @@
 //! A local copy of some objects on an API server, kept current by a watch.
 
+mod follow;
+mod store;
+
 use std::{
     collections::BTreeMap,
     fmt::Debug,
-    pin::pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use http::Request;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
-    core::{DeserializeGuard, NamespaceResourceScope},
-    runtime::watcher::{self, Event},
+    core::{NamespaceResourceScope, object::HasSpec},
+    runtime::watcher::Config,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tombolo_api::names;
 
-use crate::{Task, api};
+use self::{
+    follow::{Follower, GroupOf, State},
+    store::{Store, Version},
+};
+use crate::{Queue, Task, api, lock};
 
 /// What a [`Mirror`] can hold.
 pub trait Object:
     Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
 {
+}
+
+/// Wakes one loop when any of its inputs changes. Changes that come together wake it once.
+pub type Wakeup = Arc<Notify>;
+
+/// Writes go through the mirror, so that the next plan never misses the last one's effects.
+/// Each names the version that it replaces, so that a stale writer fails.
+pub struct Mirror<K> {
+    client: Client,
+    state: Arc<Mutex<State<K>>>,
+    _watch: Task,
+}
+
+/// Makes mirrors of all namespaces, whose objects fall into groups.
+pub struct Grouping<'a> {
+    pub client: &'a Client,
+    pub labels: &'a str,
+    /// Each is given the groups that a change affects.
+    pub queues: &'a [Queue],
+    /// Told when a mirror has loaded.
+    pub loaded: &'a Wakeup,
 }
 
 impl<K> Object for K where
@@ -41,196 +67,174 @@ impl<K> Object for K where
 {
 }
 
-/// Wakes one loop when any of its inputs changes. Changes that come together wake it once.
-pub type Wakeup = Arc<Notify>;
-
-/// Writes go through the mirror, so that the next plan never misses the last one's effects.
-/// Each names the version that it replaces, so that a stale writer fails.
-pub struct Mirror<K> {
-    api: Api<K>,
-    objects: Arc<Mutex<Option<Objects<K>>>>,
-    _watch: Task,
+impl Grouping<'_> {
+    pub fn mirror<K: Object>(&self, group_of: GroupOf<K>) -> Mirror<K> {
+        Mirror::start(Follower {
+            source: Api::all(self.client.clone()),
+            config: Config::default().labels(self.labels),
+            wakeup: self.loaded.clone(),
+            grouping: Some((group_of, self.queues.to_vec())),
+        })
+    }
 }
-
-/// By name, then namespace.
-type Objects<K> = BTreeMap<(String, String), Arc<K>>;
-
-const FIRST_RETRY: Duration = Duration::from_millis(200);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 impl<K: Object<Scope = NamespaceResourceScope>> Mirror<K> {
     /// The objects in Tombolo's namespace: all, or the one named.
     pub fn ours(client: &Client, name: Option<&str>, wakeup: &Wakeup) -> Self {
-        let config = watcher::Config::default();
-        let config = match name {
-            Some(name) => config.fields(&format!("metadata.name={name}")),
-            None => config,
-        };
-        let source = Api::namespaced(client.clone(), names::NAMESPACE);
-        Self::start(api::ours(client), source, config, wakeup)
+        Self::within(client, names::NAMESPACE, name, wakeup)
+    }
+
+    pub fn within(client: &Client, namespace: &str, name: Option<&str>, wakeup: &Wakeup) -> Self {
+        let field_selector = name.map(|name| format!("metadata.name={name}"));
+        let (source, config) = (
+            Api::namespaced(client.clone(), namespace),
+            Config { field_selector, ..Config::default() },
+        );
+        Self::start(Follower { source, config, wakeup: wakeup.clone(), grouping: None })
     }
 }
 
 impl<K: Object> Mirror<K> {
-    /// Every object of the kind. Writes go to `writable`.
-    pub fn all(writable: Api<K>, wakeup: &Wakeup) -> Self {
-        let source = Api::all(writable.clone().into_client());
-        Self::start(writable, source, watcher::Config::default(), wakeup)
+    pub fn all(client: &Client, wakeup: &Wakeup) -> Self {
+        let (source, config) = (Api::all(client.clone()), Config::default());
+        Self::start(Follower { source, config, wakeup: wakeup.clone(), grouping: None })
     }
 
     /// Until this is true, an absent object proves nothing.
     pub fn is_loaded(&self) -> bool {
-        lock(&self.objects).is_some()
+        lock(&self.state).store.is_some()
+    }
+
+    /// Whether the server has said that it has no such CRD.
+    pub fn kind_is_missing(&self) -> bool {
+        lock(&self.state).kind_is_missing
     }
 
     pub fn list(&self) -> Vec<Arc<K>> {
-        lock(&self.objects).iter().flat_map(Objects::values).cloned().collect()
+        self.read(|store| store.objects.values().cloned().collect())
     }
 
     /// For a kind without namespaces, or a mirror of one namespace.
     pub fn get(&self, name: &str) -> Option<Arc<K>> {
-        let objects = lock(&self.objects);
-        let (key, object) = objects.as_ref()?.range((name.to_owned(), String::new())..).next()?;
-        (key.0 == name).then(|| object.clone())
+        self.read(|store| {
+            let (id, object) = store.objects.range((name.to_owned(), String::new())..).next()?;
+            (id.0 == name).then(|| object.clone())
+        })
     }
 
     pub fn get_in(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
-        lock(&self.objects).as_ref()?.get(&(name.to_owned(), namespace.to_owned())).cloned()
+        self.read(|store| store.objects.get(&(name.to_owned(), namespace.to_owned())).cloned())
+    }
+
+    pub fn group(&self, group: &str) -> Vec<Arc<K>> {
+        self.read(|store| {
+            let ids = store.groups.get(group).into_iter().flatten();
+            ids.filter_map(|id| store.objects.get(id).cloned()).collect()
+        })
+    }
+
+    pub fn groups(&self) -> Vec<String> {
+        self.read(|store| store.groups.keys().cloned().collect())
     }
 
     /// Creates `object`, or replaces the version that it was cloned from.
     pub async fn save(&self, object: &K) -> Result<Arc<K>> {
-        let (name, params) = (object.name_any(), PostParams::default());
-        let saved = match object.resource_version() {
-            Some(_) => api::bounded(self.api.replace(&name, &params, object)).await,
-            None => api::bounded(self.api.create(&params, object)).await,
+        let (params, body) = (PostParams::default(), serde_json::to_vec(object)?);
+        let request = match object.resource_version() {
+            Some(_) => path(object).replace(&object.name_any(), &params, body),
+            None => path(object).create(&params, body),
         };
-        self.record(&name, saved)
+        self.write(object, request?).await
     }
 
     /// Merges `metadata` into that of `object`, whatever else has changed in it.
-    pub async fn patch_metadata(&self, object: &K, metadata: serde_json::Value) -> Result<Arc<K>> {
-        let (name, patch) = (object.name_any(), Patch::Merge(json!({ "metadata": metadata })));
-        self.record(
-            &name,
-            api::bounded(self.api.patch(&name, &PatchParams::default(), &patch)).await,
-        )
+    pub async fn patch_metadata(&self, object: &K, metadata: Value) -> Result<Arc<K>> {
+        let patch = Patch::Merge(json!({ "metadata": metadata }));
+        self.write(object, path(object).patch(&object.name_any(), &PatchParams::default(), &patch)?)
+            .await
     }
 
     pub async fn save_status(&self, object: &K, status: impl Serialize) -> Result<Arc<K>> {
         let (name, params) = (object.name_any(), PatchParams::default());
         let version = json!({ "resourceVersion": object.resource_version() });
         let patch = Patch::Merge(json!({ "metadata": version, "status": status }));
-        self.record(&name, api::bounded(self.api.patch_status(&name, &params, &patch)).await)
+        self.write(object, path(object).patch_subresource("status", &name, &params, &patch)?).await
     }
 
     pub async fn delete(&self, object: &K) -> Result<()> {
-        let name = object.name_any();
         let preconditions =
             Preconditions { uid: object.uid(), resource_version: object.resource_version() };
         let params = DeleteParams::default().preconditions(preconditions);
-        api::bounded(self.api.delete_opt(&name, &params))
-            .await
-            .with_context(|| format!("cannot delete {} {name}", K::kind(&())))?;
-        lock(&self.objects).as_mut().map(|objects| objects.remove(&key(object)));
+        api::delete::<K>(&self.client, object.namespace().as_deref(), &object.name_any(), &params)
+            .await?;
+        if let Some(store) = &mut lock(&self.state).store {
+            store.set(&Version::of(object).id, None);
+        }
         Ok(())
     }
 
-    fn record(&self, name: &str, written: kube::Result<K>) -> Result<Arc<K>> {
-        let written = written.with_context(|| format!("cannot write {} {name}", K::kind(&())))?;
-        Ok(match lock(&self.objects).as_mut() {
-            Some(objects) => insert(objects, written),
+    async fn write(&self, object: &K, request: Request<Vec<u8>>) -> Result<Arc<K>> {
+        let written: kube::Result<K> = api::bounded(self.client.request(request)).await;
+        let written = written
+            .with_context(|| format!("cannot write {} {}", K::kind(&()), object.name_any()))?;
+        Ok(match &mut lock(&self.state).store {
+            Some(store) => store.record(written),
             None => Arc::new(written),
         })
     }
 
-    fn start(
-        api: Api<K>,
-        source: Api<DeserializeGuard<K>>,
-        config: watcher::Config,
-        wakeup: &Wakeup,
-    ) -> Self {
-        let objects = Arc::default();
-        let watch = Task::spawn(follow(source, config, Arc::clone(&objects), wakeup.clone()));
-        Self { api, objects, _watch: watch }
+    fn read<T: Default>(&self, read: impl FnOnce(&Store<K>) -> T) -> T {
+        lock(&self.state).store.as_ref().map(read).unwrap_or_default()
+    }
+
+    fn start(follower: Follower<K>) -> Self {
+        let state = Arc::new(Mutex::new(State { store: None, kind_is_missing: false }));
+        let client = follower.source.clone().into_client();
+        Self { client, _watch: Task::spawn(follower.run(state.clone())), state }
     }
 }
 
-async fn follow<K: Object>(
-    source: Api<DeserializeGuard<K>>,
-    config: watcher::Config,
-    objects: Arc<Mutex<Option<Objects<K>>>>,
-    wakeup: Wakeup,
-) {
-    let mut events = pin!(watcher::watcher(source, config));
-    let mut listed = Objects::new();
-    let mut retry = FIRST_RETRY;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => {
-                listed.clear();
-                continue;
+impl<K: Object + HasSpec<Spec: PartialEq>> Mirror<K> {
+    /// Gives an object this spec. `new` makes it if it is missing.
+    pub async fn save_spec(
+        &self,
+        namespace: &str,
+        name: &str,
+        spec: K::Spec,
+        new: fn(&str, K::Spec) -> K,
+    ) -> Result<Arc<K>> {
+        let mut object = match self.get_in(namespace, name) {
+            Some(present) if *present.spec() == spec => return Ok(present),
+            Some(present) => {
+                let mut changed = K::clone(&present);
+                *changed.spec_mut() = spec;
+                changed
             }
-            Ok(Event::InitApply(object)) => {
-                apply(&mut listed, object);
-                continue;
-            }
-            Ok(Event::InitDone) => *lock(&objects) = Some(std::mem::take(&mut listed)),
-            Ok(Event::Apply(object)) => apply(lock(&objects).get_or_insert_default(), object),
-            Ok(Event::Delete(object)) => remove(lock(&objects).get_or_insert_default(), &object),
-            Err(error) => {
-                // Watches end now and then; only a lasting failure is worth a warning.
-                if (4 * FIRST_RETRY..8 * FIRST_RETRY).contains(&retry) {
-                    tracing::warn!("cannot watch {}: {}", K::plural(&()), api::cause(&error));
-                }
-                tokio::time::sleep(retry).await;
-                retry = (retry * 2).min(LONGEST_RETRY);
-                continue;
-            }
+            None => new(name, spec),
+        };
+        object.meta_mut().namespace = Some(namespace.to_owned());
+        self.save(&object).await
+    }
+
+    /// Turns the objects that are `present` into exactly those `wanted`, by name.
+    pub async fn sync_specs(
+        &self,
+        namespace: &str,
+        mut present: Vec<Arc<K>>,
+        wanted: BTreeMap<String, K::Spec>,
+        new: fn(&str, K::Spec) -> K,
+    ) -> Result<()> {
+        present.retain(|object| !wanted.contains_key(&object.name_any()));
+        for (name, spec) in wanted {
+            self.save_spec(namespace, &name, spec, new).await?;
         }
-        retry = FIRST_RETRY;
-        wakeup.notify_one();
-    }
-}
-
-/// An object that cannot be read is set aside, so that the others keep working.
-fn apply<K: Object>(objects: &mut Objects<K>, object: DeserializeGuard<K>) {
-    let key = key(&object);
-    match object.0 {
-        Ok(object) => drop(insert(objects, object)),
-        Err(invalid) => {
-            tracing::warn!("ignoring {} {key:?}: {:?}", K::kind(&()), invalid.error);
-            objects.remove(&key);
+        for unwanted in present {
+            self.delete(&unwanted).await?;
         }
+        Ok(())
     }
 }
 
-/// The watch may still be reporting older versions of an object that was just written.
-fn insert<K: Object>(objects: &mut Objects<K>, mut object: K) -> Arc<K> {
-    object.meta_mut().managed_fields = None;
-    let object = Arc::new(object);
-    let held = objects.entry(key(&*object)).or_insert_with(|| object.clone());
-    if !is_newer(&**held, &*object) {
-        *held = object.clone();
-    }
-    object
-}
-
-fn remove<K: Object>(objects: &mut Objects<K>, deleted: &impl Resource) {
-    if !objects.get(&key(deleted)).is_some_and(|held| is_newer(&**held, deleted)) {
-        objects.remove(&key(deleted));
-    }
-}
-
-fn is_newer(a: &impl Resource, b: &impl Resource) -> bool {
-    let number = |version: Option<String>| version?.parse::<u128>().ok();
-    number(a.resource_version()).zip(number(b.resource_version())).is_some_and(|(a, b)| a > b)
-}
-
-fn key(object: &impl Resource) -> (String, String) {
-    (object.name_any(), object.namespace().unwrap_or_default())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+fn path<K: Object>(object: &K) -> kube::core::Request {
+    api::path::<K>(object.namespace().as_deref())
 }

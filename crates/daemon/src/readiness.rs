@@ -38,7 +38,7 @@ impl Readiness {
         if self.0.send_replace(verdict.clone()) == *verdict {
             return;
         }
-        if verdict.good {
+        if verdict.holds {
             tracing::info!("ready: {}", verdict.reason);
         } else {
             tracing::warn!("not ready: {}", tombolo_api::text::printable(&verdict.message));
@@ -50,7 +50,7 @@ async fn answer(stream: TcpStream, verdict: watch::Receiver<Verdict>) {
     let respond = |request: http::Request<_>| {
         let verdict = verdict.borrow().clone();
         let mut response = Response::new(format!("{} {}\n", verdict.reason, verdict.message));
-        *response.status_mut() = match (request.uri().path(), verdict.good) {
+        *response.status_mut() = match (request.uri().path(), verdict.holds) {
             ("/readyz", true) => StatusCode::OK,
             ("/readyz", false) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::NOT_FOUND,

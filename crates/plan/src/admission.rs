@@ -206,7 +206,7 @@ fn conclude(
     };
     let peer = PeerClusterSpec {
         index: member.membership.index,
-        routed: routed.good,
+        routed: routed.holds,
         transit_ranges: claims.held_by(name, Use::Transit),
         pod_ranges,
         service_ranges: claims.held_by(name, Use::Services),

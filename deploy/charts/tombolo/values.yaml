@@ -35,6 +35,26 @@ ports:
   gatewayHealth: 4803
   routeAgentHealth: 4804
 
+services:
+  # Exports, imports and DNS. Turning it off removes the imports and leaves the network alone.
+  enabled: true
+  # Once it is off and cleaned up, false also takes the controller's rights for it away.
+  rbac: true
+  # The standard CRDs, where they are missing: install, skip, or auto, which leaves them to
+  # Karmada where that is in use. Someone else's are never changed.
+  crds: auto
+  # Where a service's traffic goes first, unless its export says: all, local, or local,west.
+  prefer: all
+  import:
+    excludeNamespaces: [kube-system, tombolo-system]
+  dns:
+    # In seconds, for negative answers too.
+    ttl: 5
+    # Add a block for clusterset.local to CoreDNS's ConfigMap, and remove it on leaving.
+    configureCoreDNS: true
+    # Pins the DNS Service's address, for a block that you keep yourself. It cannot change later.
+    clusterIP: ""
+
 controller:
   replicas: 2
   priorityClassName: system-cluster-critical

@@ -1,5 +1,8 @@
 //! Tombolo in the lab, used as a person would use it. `scripts/image` must have run.
 
+pub mod api;
+pub mod dns;
+pub mod objects;
 mod set;
 pub mod stage;
 pub mod traffic;

@@ -18,8 +18,16 @@ const ANSWER: Duration = Duration::from_secs(3);
 const FLOWS: usize = 48;
 
 pub fn connect(from: &Host, to: impl Into<SocketAddr>) -> Result<TcpStream> {
+    connect_within(from, to, ANSWER)
+}
+
+pub fn connect_within(
+    from: &Host,
+    to: impl Into<SocketAddr>,
+    limit: Duration,
+) -> Result<TcpStream> {
     let to = to.into();
-    let stream = from.enter(|| Ok(TcpStream::connect_timeout(&to, ANSWER)?));
+    let stream = from.enter(|| Ok(TcpStream::connect_timeout(&to, limit)?));
     let stream = stream.with_context(|| format!("from {} to {to}", from.name()))?;
     stream.set_read_timeout(Some(10 * ANSWER))?;
     stream.set_write_timeout(Some(10 * ANSWER))?;
@@ -28,7 +36,11 @@ pub fn connect(from: &Host, to: impl Into<SocketAddr>) -> Result<TcpStream> {
 
 /// The body of the answer from port 80.
 pub fn get(from: &Host, to: Ipv4Addr, path: &str) -> Result<String> {
-    let mut stream = connect(from, (to, 80))?;
+    get_from(from, (to, 80), path)
+}
+
+pub fn get_from(from: &Host, (to, port): (Ipv4Addr, u16), path: &str) -> Result<String> {
+    let mut stream = connect(from, (to, port))?;
     stream.set_read_timeout(Some(ANSWER))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut answer = String::new();
@@ -55,16 +67,16 @@ pub fn ping(from: &Host, to: Ipv4Addr) -> Result<()> {
     from.run(&["ping", "-nc1", "-W1", &to.to_string()]).map(drop)
 }
 
-/// Sends `size` bytes over UDP to `to`, an address that leads to `port` of `server`, and back.
-pub fn udp_echo(from: &Host, server: &Pod, to: Ipv4Addr, port: u16, size: usize) -> Result<()> {
+/// Sends `size` bytes over UDP to `to`, which leads to port 7 of `server`, and back.
+pub fn udp_echo(from: &Host, server: &Pod, to: (Ipv4Addr, u16), size: usize) -> Result<()> {
     let bind = |host: &Host, port| {
         let socket = host.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
         socket.set_read_timeout(Some(ANSWER / 3))?;
         anyhow::Ok(socket)
     };
-    let (client, server) = (bind(from, 0)?, bind(&server.network()?, port)?);
+    let (client, server) = (bind(from, 0)?, bind(&server.network()?, 7)?);
     let (sent, mut buffer) = (pattern(size), vec![0; size + 1]);
-    client.connect((to, port))?;
+    client.connect(to)?;
     client.send(&sent)?;
     let (length, sender) = server.recv_from(&mut buffer).context("nothing arrived")?;
     server.send_to(&buffer[..length], sender)?;

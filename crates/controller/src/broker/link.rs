@@ -28,7 +28,7 @@ pub struct Link {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Intent {
     Unchanged,
-    Advertise(AdvertisementSpec),
+    Advertise { spec: AdvertisementSpec, shares_services: bool },
     Withdraw,
 }
 
@@ -102,15 +102,12 @@ impl Keeper {
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         session.roster(&self.cluster_uid)?;
         self.renew(&session, &mut credential).await;
+        let mut services_are_withdrawn = false;
         loop {
             session.roster(&self.cluster_uid)?;
             let intent = self.intent.borrow_and_update().clone();
-            match intent {
-                Intent::Unchanged => Ok(()),
-                Intent::Advertise(spec) => session.advertise(&spec).await,
-                Intent::Withdraw => session.withdraw().await,
-            }
-            .map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
+            let written = carry_out(intent, &session, &mut services_are_withdrawn).await;
+            written.map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
             self.publish(session.roster(&self.cluster_uid));
             tokio::select! {
                             () = session.changed.notified() => {}
@@ -126,7 +123,7 @@ impl Keeper {
 
     async fn renew(&self, session: &Session, credential: &mut Option<Credential>) {
         if credential.as_ref().is_none_or(|credential| credential.renew_at <= Timestamp::now()) {
-            match Credential::renew(&session.client, &self.local, &self.invitation).await {
+            match Credential::renew(&session.broker.client, &self.local, &self.invitation).await {
                 Ok(renewed) => *credential = Some(renewed),
                 Err(error) => {
                     tracing::warn!("cannot renew the credential: {}", api::describe(&error))
@@ -143,5 +140,23 @@ impl Keeper {
             drop(self.roster.send_replace(roster));
             self.wakeup.notify_one();
         }
+    }
+}
+
+async fn carry_out(
+    intent: Intent,
+    session: &Session,
+    services_are_withdrawn: &mut bool,
+) -> anyhow::Result<()> {
+    let no_services =
+        matches!(intent, Intent::Withdraw | Intent::Advertise { shares_services: false, .. });
+    if no_services && !*services_are_withdrawn {
+        session.withdraw_services().await?;
+    }
+    *services_are_withdrawn = no_services;
+    match intent {
+        Intent::Unchanged => Ok(()),
+        Intent::Advertise { spec, .. } => session.advertise(&spec).await,
+        Intent::Withdraw => session.withdraw().await,
     }
 }

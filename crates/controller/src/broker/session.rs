@@ -19,11 +19,12 @@ use tombolo_daemon::{
     api::{self, bounded},
 };
 use tombolo_plan::admission::Member;
+use tombolo_services::Broker;
 
 use super::Credential;
 
 pub struct Session {
-    pub(super) client: Client,
+    pub(super) broker: Broker,
     pub(super) changed: Wakeup,
     invitation: Invitation,
     addresses: Vec<IpAddr>,
@@ -38,6 +39,7 @@ pub struct Roster {
     /// What the broker holds of this member, once it has joined.
     pub own: Option<AdvertisementSpec>,
     pub others: Vec<Member>,
+    pub broker: Broker,
     pub broker_addresses: Vec<IpAddr>,
 }
 
@@ -83,18 +85,21 @@ impl Session {
             membership: membership.spec.clone(),
             own: own.filter(|own| !own.cluster_uid.is_empty()),
             others: others.collect(),
+            broker: self.broker.clone(),
             broker_addresses: self.addresses.clone(),
         })
     }
 
     pub(super) async fn advertise(&self, spec: &AdvertisementSpec) -> Result<()> {
-        let mut own = match self.own_advertisement() {
-            Some(own) if own.spec == *spec => return Ok(()),
-            Some(own) => own,
-            None => Advertisement::new(&self.invitation.member, spec.clone()),
-        };
-        own.spec = spec.clone();
-        self.advertisements.save(&own).await.map(drop)
+        let Invitation { namespace, member, .. } = &self.invitation;
+        self.advertisements
+            .save_spec(namespace, member, spec.clone(), Advertisement::new)
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn withdraw_services(&self) -> Result<()> {
+        timeout(LOAD_TIME_LIMIT, tombolo_services::withdraw(&self.broker)).await?
     }
 
     pub(super) async fn withdraw(&self) -> Result<()> {
@@ -106,7 +111,7 @@ impl Session {
 
     /// A watch shows neither a dead link nor a revoked credential. A request does.
     pub(super) async fn check(&self) -> Result<(), Verdict> {
-        check(&self.client, &self.invitation).await
+        check(&self.broker.client, &self.invitation).await
     }
 
     fn own_advertisement(&self) -> Option<Advertisement> {
@@ -122,13 +127,12 @@ impl Session {
         check(&client, invitation).await?;
 
         let changed = Wakeup::default();
-        let own_namespace = Api::namespaced(client.clone(), &invitation.namespace);
         let session = Self {
-            memberships: Mirror::all(Api::all(client.clone()), &changed),
-            advertisements: Mirror::all(own_namespace, &changed),
+            memberships: Mirror::all(&client, &changed),
+            advertisements: Mirror::all(&client, &changed),
             addresses: resolve(&url).await,
             invitation: invitation.clone(),
-            client,
+            broker: Broker { client: client.into(), namespace: invitation.namespace.clone() },
             changed,
         };
         let loaded = async {

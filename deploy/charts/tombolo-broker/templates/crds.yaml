@@ -227,3 +227,197 @@ spec:
         type: object
     served: true
     storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: sharedservices.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: SharedService
+    plural: sharedservices
+    singular: sharedservice
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.type
+      name: Type
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A service that a member exports.
+        properties:
+          spec:
+            description: One cluster's export of one service. Its name is `SERVICE.NAMESPACE`.
+            properties:
+              annotations:
+                additionalProperties:
+                  type: string
+                type: object
+              exportedAt:
+                description: When the ServiceExport was made, in Unix seconds. The oldest wins a conflict.
+                format: int64
+                type: integer
+              internalTrafficPolicy:
+                nullable: true
+                type: string
+              ipFamilies:
+                items:
+                  type: string
+                type: array
+              labels:
+                additionalProperties:
+                  type: string
+                type: object
+              ports:
+                items:
+                  properties:
+                    appProtocol:
+                      nullable: true
+                      type: string
+                    name:
+                      type: string
+                    port:
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      type: string
+                  required:
+                  - port
+                  type: object
+                type: array
+              prefer:
+                nullable: true
+                type: string
+              sessionAffinity:
+                nullable: true
+                type: string
+              sessionAffinityConfig:
+                description: SessionAffinityConfig represents the configurations of session affinity.
+                nullable: true
+                properties:
+                  clientIP:
+                    description: clientIP contains the configurations of Client IP based session affinity.
+                    properties:
+                      timeoutSeconds:
+                        description: >-
+                          timeoutSeconds specifies the seconds of ClientIP type session sticky time. The
+                          value must be >0 && <=86400(for 1 day) if ServiceAffinity == "ClientIP". Default
+                          value is 10800(for 3 hours).
+                        format: int32
+                        type: integer
+                    type: object
+                type: object
+              trafficDistribution:
+                nullable: true
+                type: string
+              type:
+                enum:
+                - ClusterSetIP
+                - Headless
+                type: string
+            required:
+            - exportedAt
+            - ports
+            - type
+            type: object
+        required:
+        - spec
+        title: SharedService
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: sharedslices.tombolo.dev
+spec:
+  group: tombolo.dev
+  names:
+    categories:
+    - tombolo
+    kind: SharedSlice
+    plural: sharedslices
+    singular: sharedslice
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Some endpoints of a service that a member exports.
+        properties:
+          spec:
+            description: One EndpointSlice of an exported service. Its name is `SERVICE.NAMESPACE.ID`.
+            properties:
+              endpoints:
+                items:
+                  properties:
+                    address:
+                      description: The pod's real address.
+                      format: ip
+                      type: string
+                    hostname:
+                      nullable: true
+                      type: string
+                    ready:
+                      type: boolean
+                    serving:
+                      type: boolean
+                    terminating:
+                      type: boolean
+                    zone:
+                      nullable: true
+                      type: string
+                  required:
+                  - address
+                  - ready
+                  - serving
+                  - terminating
+                  type: object
+                maxItems: 1000
+                type: array
+              ports:
+                description: >-
+                  Each has the name of a port of the Service, and the number that the endpoints
+                  listen on.
+                items:
+                  properties:
+                    appProtocol:
+                      nullable: true
+                      type: string
+                    name:
+                      type: string
+                    port:
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      type: string
+                  required:
+                  - port
+                  type: object
+                type: array
+            required:
+            - endpoints
+            - ports
+            type: object
+        required:
+        - spec
+        title: SharedSlice
+        type: object
+    served: true
+    storage: true

@@ -5,7 +5,7 @@ metadata:
   name: tombolo-broker-reader
 rules:
   - apiGroups: [tombolo.dev]
-    resources: [memberships, advertisements]
+    resources: [memberships, advertisements, sharedservices, sharedslices]
     verbs: [get, list, watch]
 ---
 # Bound to each member in its own namespace.
@@ -15,8 +15,8 @@ metadata:
   name: tombolo-broker-writer
 rules:
   - apiGroups: [tombolo.dev]
-    resources: [advertisements]
-    verbs: [create, update, delete]
+    resources: [advertisements, sharedservices, sharedslices]
+    verbs: [create, update, delete, deletecollection]
   # A member renews its own credential.
   - apiGroups: [""]
     resources: [serviceaccounts/token]

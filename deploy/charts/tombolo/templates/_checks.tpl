@@ -11,6 +11,14 @@
 {{- if or (eq (int $ports.nodes) (int $ports.vxlan)) (and (ge $offset 0) (lt $offset 4)) }}
   {{- fail (printf "ports.nodes and a cable both use port %v: change one" $ports.nodes) }}
 {{- end }}
+{{- if and .Values.services.enabled (not .Values.services.rbac) }}
+  {{- fail "services.rbac=false needs services.enabled=false" }}
+{{- end }}
+{{- $name := "[a-z0-9]([a-z0-9-]{0,46}[a-z0-9])?" }}
+{{- $prefer := .Values.services.prefer | nospace }}
+{{- if or (not (regexMatch (printf "^ *%s *(, *%s *)*$" $name $name) .Values.services.prefer)) (and (ne $prefer "all") (has "all" (splitList "," $prefer))) }}
+  {{- fail (printf "services.prefer is %q: write local, all, or clusters in order, like local,west" .Values.services.prefer) }}
+{{- end }}
 {{- if eq (int $ports.gatewayHealth) (int $ports.routeAgentHealth) }}
   {{- fail "ports.gatewayHealth and ports.routeAgentHealth are the same: change one" }}
 {{- end }}

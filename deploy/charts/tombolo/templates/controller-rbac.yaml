@@ -29,7 +29,7 @@ rules:
   # A dry run, to learn the service range where there is no ServiceCIDR API.
   - apiGroups: [""]
     resources: [services]
-    verbs: [create]
+    verbs: [get, create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -38,6 +38,10 @@ spec:
             - --name=$(POD_NAME)
             - --listen=0.0.0.0:8080
             - --log-level={{ .Values.logLevel }}
+            {{- if .Values.services.enabled }}
+            - --dns-listen=0.0.0.0:5353
+            - --dns-ttl={{ .Values.services.dns.ttl }}
+            {{- end }}
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -17,4 +17,5 @@ data:
       "podCIDRs" (default list .Values.podCIDRs)
       "serviceCIDRs" (default list .Values.serviceCIDRs)
       "gateway" (dict "nodes" (default list .Values.gateway.nodes) "count" .Values.gateway.count)
+      "services" (set (pick .Values.services "enabled" "crds" "prefer" "import") "dns" (pick .Values.services.dns "configureCoreDNS"))
       | toPrettyJson | nindent 4 }}

@@ -3,8 +3,8 @@
 use std::{env, process::ExitCode, time::Instant};
 
 use anyhow::{Result, ensure};
-use tombolo_lab::{ClusterSpec, Pod, ProxyMode, in_parallel};
-use tombolo_scenarios::{IMAGE, Set, contains, equal, eventually, repository, traffic};
+use tombolo_lab::{ClusterSpec, Pod, ProxyMode, in_parallel, wait_for};
+use tombolo_scenarios::{IMAGE, PATIENCE, Set, contains, equal, eventually, repository, traffic};
 
 struct Demo {
     started: Instant,
@@ -38,6 +38,7 @@ impl Demo {
         let (client, server) = (&pods[0], &pods[1]);
         self.join(&set, client, server)?;
         self.send_traffic(&set, client, server)?;
+        self.export(&set, client)?;
 
         self.step("The status shows the clusters, the gateways and each tunnel");
         set.connected(&["east", "west"])?;
@@ -100,6 +101,22 @@ impl Demo {
         );
         eventually("kube-proxy", || traffic::get(&client.network()?, address, "/"))?;
         contains(&in_pod(client, &format!("wget -qO- http://{address}/"))?, "west/nginx")
+    }
+
+    fn export(&mut self, set: &Set, client: &Pod) -> Result<()> {
+        self.step("West exports a Service, and east reaches it by its clusterset name");
+        println!("$ kubectl --context west expose pod nginx --port 80");
+        print!("{}", set.kubectl("west", "expose pod nginx --port 80")?);
+        tombolo(set, "west", "export service nginx")?;
+        println!(
+            "Waiting for CoreDNS to load the block that Tombolo added (up to two minutes after a join)"
+        );
+        let url = "http://nginx.default.svc.clusterset.local/";
+        wait_for("CoreDNS", 2 * PATIENCE, || {
+            contains(&set.status("east")?, "clusterset.local: resolve.")
+        })?;
+        eventually("the import", || client.exec(&["wget", "-qO-", "-T3", url]))?;
+        contains(&in_pod(client, &format!("wget -qO- {url}"))?, "west/nginx")
     }
 
     fn step(&mut self, title: &str) {

@@ -19,6 +19,8 @@ fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
     world: &World,
 ) -> Result<()> {
     let (east, west) = world.pair(WIREGUARD)?;
+    // The guest hashes on addresses alone, which would keep two pods on one lane.
+    world.join("east", "--set hashOnPorts=true")?;
     let mut spec = GuestSpec::new(GUEST);
     for daemon in ["gateway", "route-agent"] {
         spec = spec.file(&format!("/{daemon}.conf"), kubeconfig(world, daemon)?);

@@ -1,10 +1,13 @@
 //! Leaving removes the member from the broker, and everything from its nodes.
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use tombolo_lab::Run;
 use tombolo_scenarios::{contains, equal, eventually, refused, repository, stage, traffic};
 
 use crate::{
+    coredns::corefile,
+    exports::PAIR,
     scenarios,
     world::{VXLAN, WIREGUARD, World, kernel_state},
 };
@@ -21,9 +24,15 @@ fn has_left(world: &World, member: &str, watcher: &str) -> Result<()> {
     world.forget(member);
     world.nodes_are_clean(member)?;
     equal(
-        world.kubectl("hub", &format!("-n tombolo-member-{member} get advertisements -o name"))?,
-        "",
+        world
+            .get_ours("hub", &format!(" -n tombolo-member-{member} -o name"))?
+            .lines()
+            .filter(|o| !o.starts_with("membership"))
+            .count(),
+        0,
     )?;
+    equal(world.kubectl(member, "get serviceimports,services,endpointslices,clusterproperties -A -l tombolo.dev/managed -o name")?, "")?;
+    equal(corefile(world, member)?.contains("tombolo"), false)?;
     equal(world.kubectl(member, "get nodes -l tombolo.dev/gateway -o name")?, "")?;
     let pods = world.cluster(member).pod_range().replace("0.0/16", "");
     eventually("the others to forget it", || {
@@ -106,6 +115,9 @@ fn scrub_cleans_a_node_that_missed_the_leave(world: &World) -> Result<()> {
 
 fn helm_uninstall_leaves_nothing_behind(world: &World) -> Result<()> {
     world.pair(WIREGUARD)?;
+    let service = world.service("left-behind");
+    PAIR.into_iter().try_for_each(|cluster| service.export(cluster, json!({})))?;
+    service.import_has("/status/clusters/1/cluster", json!("west"))?;
     world.helm("west", "uninstall tombolo").run()?;
     has_left(world, "west", "east")?;
     is_uninstalled(world, "west")

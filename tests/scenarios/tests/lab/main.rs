@@ -3,10 +3,15 @@
 
 mod bad_input;
 mod broker;
+mod conformance;
+mod coredns;
+mod exports;
+mod karmada;
 mod kernel_wireguard;
 mod leaving;
 mod membership;
 mod network;
+mod services;
 mod traps;
 mod world;
 
@@ -42,6 +47,10 @@ fn main() -> ExitCode {
         network::SCENARIOS,
         traps::SCENARIOS,
         kernel_wireguard::SCENARIOS,
+        conformance::SCENARIOS,
+        services::SCENARIOS,
+        coredns::SCENARIOS,
+        karmada::SCENARIOS,
         membership::SCENARIOS,
         leaving::SCENARIOS,
     ];
@@ -53,8 +62,7 @@ fn main() -> ExitCode {
     if let Some(parts) = arguments.filter.take_if(|filter| filter.contains(',')) {
         scenarios.retain(|(name, _)| parts.split(',').any(|part| name.contains(part)));
     }
-    let conclusion =
-        libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
+    let conclusion = libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
     WORLD.lock().unwrap_or_else(PoisonError::into_inner).take();
     conclusion.exit_code()
 }

@@ -71,9 +71,9 @@ fn from_pod(client: &Pod, server: &Pod) -> Result<()> {
         client.exec(&["sh", "-c", &format!("wget -qO- http://{address}/big | sha256sum")])?;
     equal(fetched, server.exec(&["sh", "-c", "sha256sum </www/big"])?)?;
     traffic::tcp_echo(&network, server, &traffic::pattern(16 * MIB))?;
-    traffic::udp_echo(&network, server, server.ip(), 7, 100)?;
+    traffic::udp_echo(&network, server, (server.ip(), 7), 100)?;
     // Each end learns the path's MTU from the ICMP that its first large datagram draws.
-    eventually("a large datagram", || traffic::udp_echo(&network, server, server.ip(), 7, 8000))
+    eventually("a large datagram", || traffic::udp_echo(&network, server, (server.ip(), 7), 8000))
 }
 
 fn from_hosts(world: &World, cluster: &str, server: &Pod) -> Result<()> {
@@ -82,7 +82,7 @@ fn from_hosts(world: &World, cluster: &str, server: &Pod) -> Result<()> {
             (world.cluster(cluster).node(number), world.transit_address(cluster, number)?);
         traffic::get_on_every_path(&node, server.ip(), "/cgi-bin/client", &transit.to_string())?;
         traffic::tcp_echo(&node, server, &traffic::pattern(MIB))?;
-        traffic::udp_echo(&node, server, server.ip(), 7, 100)?;
+        traffic::udp_echo(&node, server, (server.ip(), 7), 100)?;
         traffic::ping(&node, server.ip())?;
     }
     let pod = world.cluster(cluster).host_network_pod("on-host", 3)?;
@@ -104,7 +104,7 @@ fn to_services(world: &World, (from, client): (&str, &Pod), to: &str, server: &P
             eventually("kube-proxy", || equal(traffic::get(&source, address, "/")?, &*expected))?;
             traffic::get_on_every_path(&source, address, "/", &expected)?;
         }
-        traffic::udp_echo(&source, server, remote, 7, 100)?;
+        traffic::udp_echo(&source, server, (remote, 7), 100)?;
     }
     equal(traffic::get(&client.network()?, imported, "/cgi-bin/client")?, client.ip().to_string())
 }

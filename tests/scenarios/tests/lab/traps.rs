@@ -105,11 +105,13 @@ fn kube_proxys_mark_does_not_masquerade_outer_packets(world: &World) -> Result<(
     equal(masqueraded()?, 0)?;
 
     let _stopped = stage::frozen(world.cluster("east"), 3, AGENT)?;
-    let _tracked = stage::script(
-        &node,
-        "nft flush chain inet tombolo outer-out",
-        "conntrack -D -p udp --dport 4801",
-    )?;
+    // The rule that keeps incoming sources also catches outer packets, so it has to go too.
+    let without = format!(
+        "nft flush chain inet tombolo outer-out; nft flush chain inet tombolo keep-source
+         nft add rule inet tombolo keep-source oifname tombolo.1 snat ip to {}",
+        world.transit_address("east", 3)?
+    );
+    let _tracked = stage::script(&node, &without, "conntrack -D -p udp --dport 4801")?;
     ensure!(masqueraded()? > 0, "notrack makes no difference");
     Ok(())
 }

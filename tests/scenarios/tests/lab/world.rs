@@ -58,6 +58,10 @@ impl World {
 
     /// Makes exactly `members` the set, on one cable, and waits for its tunnels.
     pub fn members(&self, members: &[&str], cable: &'static str) -> Result<()> {
+        let wanted = members.iter().map(|member| (member.to_string(), cable)).collect();
+        if *self.joined.borrow() == wanted {
+            return self.connected(members);
+        }
         let before = self.joined.take();
         for former in before.keys().filter(|member| !members.contains(&member.as_str())) {
             self.leave(former)?;
@@ -73,7 +77,7 @@ impl World {
             ),
             _ => set.join(member, &format!("--cable {cable}")),
         })?;
-        self.joined.replace(members.iter().map(|member| (member.to_string(), cable)).collect());
+        self.joined.replace(wanted);
         members
             .iter()
             .try_for_each(|member| self.status_says(member, &format!("Cable: {cable}")))?;
@@ -86,6 +90,10 @@ impl World {
         let (east, west) = (self.pod("east", 3)?, self.pod("west", 3)?);
         traffic::flows_between(&east, &west)?;
         Ok((east, west))
+    }
+
+    pub fn member_names(&self) -> Vec<String> {
+        self.joined.borrow().keys().cloned().collect()
     }
 
     /// For a scenario that has taken a member out by itself.

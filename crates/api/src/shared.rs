@@ -1,0 +1,118 @@
+//! How exported services travel through the broker, in their exporter's namespace there.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    mcs::{Port, Shape},
+    names::{self, ALL, LOCAL},
+};
+
+/// One cluster's export of one service. Its name is `SERVICE.NAMESPACE`.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "SharedService", category = "tombolo")]
+#[kube(doc = "A service that a member exports.", namespaced)]
+#[kube(printcolumn = r#"{"name":"Type","type":"string","jsonPath":".spec.type"}"#)]
+#[serde(rename_all = "camelCase")]
+pub struct SharedServiceSpec {
+    /// When the ServiceExport was made, in Unix seconds. The oldest wins a conflict.
+    pub exported_at: i64,
+    #[serde(flatten)]
+    pub shape: Shape,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub prefer: Option<Preference>,
+}
+
+/// One EndpointSlice of an exported service. Its name is `SERVICE.NAMESPACE.ID`.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "tombolo.dev", version = "v1alpha1", kind = "SharedSlice", category = "tombolo")]
+#[kube(doc = "Some endpoints of a service that a member exports.", namespaced)]
+pub struct SharedSliceSpec {
+    /// Each has the name of a port of the Service, and the number that the endpoints listen on.
+    pub ports: Vec<Port>,
+    #[schemars(length(max = 1000))]
+    pub endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Endpoint {
+    /// The pod's real address.
+    pub address: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    /// Known in the exporter only, and never sent: node names repeat among clusters.
+    #[serde(skip)]
+    pub node: Option<String>,
+}
+
+/// The clusters to try first, in order. `local` is whichever cluster the client is in.
+/// It is written with commas, or as `all` when it is empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Preference(pub Vec<String>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is no preference: write `local`, `all`, or clusters in order, like `local,west`")]
+pub struct InvalidPreference(String);
+
+impl FromStr for Preference {
+    type Err = InvalidPreference;
+
+    fn from_str(text: &str) -> Result<Self, InvalidPreference> {
+        let names: Vec<String> = text.split(',').map(|name| name.trim().to_owned()).collect();
+        if names == [ALL] {
+            return Ok(Self::default());
+        }
+        let valid =
+            names.iter().all(|name| name == LOCAL || names::check_member_name(name).is_ok());
+        if valid { Ok(Self(names)) } else { Err(InvalidPreference(text.to_owned())) }
+    }
+}
+
+impl TryFrom<String> for Preference {
+    type Error = InvalidPreference;
+
+    fn try_from(text: String) -> Result<Self, InvalidPreference> {
+        text.parse()
+    }
+}
+
+impl From<Preference> for String {
+    fn from(preference: Preference) -> Self {
+        preference.to_string()
+    }
+}
+
+impl fmt::Display for Preference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() { f.write_str(ALL) } else { f.write_str(&self.0.join(",")) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_preference_is_all_or_a_list_of_names() {
+        for (text, written) in [("all", "all"), (" local , west", "local,west")] {
+            assert_eq!(text.parse::<Preference>().unwrap().to_string(), written);
+        }
+        for text in ["", "west,", "West", "west east", "all,west"] {
+            assert!(text.parse::<Preference>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Starts and stops service discovery, and tells it what the network knows.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::SignedDuration;
+use kube::Client;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
+use tombolo_api::{
+    condition::Verdict,
+    local::{LocalClusterSpec, TunnelState},
+    settings::ServiceSettings,
+};
+use tombolo_daemon::{Task, Wakeup, api};
+use tombolo_services::{Context, Peer, Services};
+
+use crate::{broker::Roster, objects::Objects};
+
+pub struct Discovery {
+    client: Client,
+    wakeup: Wakeup,
+    state: State,
+    /// The members that were reachable lately, each with the moment since when it is not.
+    lately_reached: BTreeMap<String, Option<Instant>>,
+}
+
+enum State {
+    Unknown,
+    Running(Services),
+    Retiring { done: oneshot::Receiver<()>, _task: Task },
+}
+
+/// A shorter loss of every tunnel is not worth rewriting all of a member's slices.
+const GRACE: Duration = Duration::from_secs(1);
+/// A report this much older than another gateway's is a dead gateway's.
+const STALE: SignedDuration = SignedDuration::from_secs(25);
+
+impl Discovery {
+    pub fn new(client: &Client, wakeup: &Wakeup) -> Self {
+        Self {
+            client: client.clone(),
+            wakeup: wakeup.clone(),
+            state: State::Unknown,
+            lately_reached: BTreeMap::new(),
+        }
+    }
+
+    /// Without a `roster`, the last one stands. Returns the conditions.
+    pub fn run(
+        &mut self,
+        cluster: &LocalClusterSpec,
+        settings: &ServiceSettings,
+        roster: Option<&Roster>,
+        objects: &Objects,
+    ) -> Vec<(&'static str, Verdict)> {
+        let (broker, namespaces): (_, Vec<(String, String)>) = match (roster, &self.state) {
+            (Some(roster), _) => {
+                let others = roster.others.iter();
+                (
+                    roster.broker.clone(),
+                    others.map(|m| (m.membership.namespace.clone(), m.name.clone())).collect(),
+                )
+            }
+            (None, State::Running(services)) => {
+                let Context { broker, peers, .. } = services.context();
+                (
+                    broker,
+                    peers.into_iter().map(|(namespace, peer)| (namespace, peer.name)).collect(),
+                )
+            }
+            (None, _) => return Vec::new(),
+        };
+        self.note_tunnels(objects);
+        let peers = namespaces.into_iter().filter_map(|(namespace, name)| {
+            let spec =
+                &objects.peers.get(&name).filter(|peer| !peer.spec.pod_ranges.is_empty())?.spec;
+            let reachable = spec.routed && self.lately_reached.contains_key(&name);
+            Some((namespace, Peer { name, pod_ranges: spec.pod_ranges.clone(), reachable }))
+        });
+        let (member, cluster_set) = (cluster.member.clone(), cluster.cluster_set.clone());
+        let context = Context {
+            member,
+            cluster_set,
+            settings: settings.clone(),
+            broker,
+            peers: peers.collect(),
+        };
+        if let State::Running(services) = &self.state {
+            services.update(context);
+            return services.conditions();
+        }
+        let services = Services::start(&self.client, context, &self.wakeup);
+        let conditions = services.conditions();
+        self.state = State::Running(services);
+        conditions
+    }
+
+    /// Says whether all that it made in this cluster is gone.
+    pub fn retire(&mut self) -> bool {
+        self.lately_reached.clear();
+        if let State::Retiring { done, .. } = &self.state {
+            return !done.is_empty();
+        }
+        let (client, wakeup, (finish, done)) =
+            (self.client.clone(), self.wakeup.clone(), oneshot::channel());
+        let task = Task::spawn(async move {
+            while let Err(error) = tombolo_services::retire(&client).await {
+                tracing::warn!("cannot remove the imports: {}", api::describe(&error));
+                sleep(Duration::from_secs(2)).await;
+            }
+            let _ = finish.send(());
+            wakeup.notify_one();
+        });
+        self.state = State::Retiring { done, _task: task };
+        false
+    }
+
+    /// When a silent member's grace ends.
+    pub fn next_change(&self) -> Option<Instant> {
+        self.lately_reached
+            .values()
+            .flatten()
+            .map(|since| *since + GRACE)
+            .filter(|end| *end > Instant::now())
+            .min()
+    }
+
+    fn note_tunnels(&mut self, objects: &Objects) {
+        let gateways = objects.gateways.list();
+        let reports = gateways.iter().filter_map(|gateway| {
+            let status = gateway.status.as_ref()?;
+            Some((status.observed_at.as_ref()?.0, &status.tunnels))
+        });
+        let newest = reports.clone().map(|(at, _)| at).max();
+        let current = reports
+            .filter(|(at, _)| newest.is_some_and(|newest| newest.duration_since(*at) < STALE));
+        let up = current
+            .flat_map(|(_, tunnels)| tunnels)
+            .filter(|tunnel| tunnel.state == TunnelState::Up);
+        let now = Instant::now();
+        self.lately_reached.values_mut().for_each(|lost| *lost = lost.or(Some(now)));
+        self.lately_reached.extend(up.map(|tunnel| (tunnel.member.clone(), None)));
+        self.lately_reached.retain(|_, lost| lost.is_none_or(|since| now < since + GRACE));
+    }
+}

@@ -1,0 +1,119 @@
+//! The watch behind a mirror.
+
+use std::{
+    collections::BTreeSet,
+    pin::pin,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use kube::{
+    Api,
+    core::DeserializeGuard,
+    runtime::watcher::{self, Event},
+};
+
+use super::{
+    Object, Wakeup,
+    store::{Store, Version},
+};
+use crate::{Queue, api, lock};
+
+pub struct State<K> {
+    /// Absent until the first list is complete.
+    pub store: Option<Store<K>>,
+    pub kind_is_missing: bool,
+}
+
+pub struct Follower<K: Object> {
+    pub source: Api<DeserializeGuard<K>>,
+    pub config: watcher::Config,
+    pub wakeup: Wakeup,
+    /// With these, a change queues its groups, and only a load wakes the loop.
+    pub grouping: Option<(GroupOf<K>, Vec<Queue>)>,
+}
+
+pub type GroupOf<K> = fn(&K) -> Option<String>;
+
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+impl<K: Object> Follower<K> {
+    pub async fn run(self, state: Arc<Mutex<State<K>>>) {
+        let group_of =
+            self.grouping.as_ref().map_or::<GroupOf<K>, _>(|_| None, |(group_of, _)| *group_of);
+        let mut events = pin!(watcher::watcher(self.source.clone(), self.config.clone()));
+        let (mut listed, mut retry) = (Store::new(group_of), FIRST_RETRY);
+        while let Some(event) = events.next().await {
+            let observe = |version: Version, object| {
+                let groups =
+                    lock(&state).store.as_mut().map(|store| store.observe(&version, object));
+                self.announce(groups.unwrap_or_default(), self.grouping.is_none());
+            };
+            match event {
+                Ok(Event::Init) => {
+                    listed = Store::new(group_of);
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => {
+                    drop(listed.observe(&Version::of(&object), readable(object)))
+                }
+                Ok(Event::InitDone) => {
+                    let new = std::mem::replace(&mut listed, Store::new(group_of));
+                    let mut groups: BTreeSet<String> = new.groups.keys().cloned().collect();
+                    let old = std::mem::replace(
+                        &mut *lock(&state),
+                        State { store: Some(new), kind_is_missing: false },
+                    );
+                    groups.extend(old.store.into_iter().flat_map(|old| old.groups.into_keys()));
+                    self.announce(groups, true);
+                }
+                Ok(Event::Apply(object)) => observe(Version::of(&object), readable(object)),
+                Ok(Event::Delete(object)) => observe(Version::of(&object), None),
+                Err(error) => {
+                    self.note_failure(&error, retry, &state);
+                    tokio::time::sleep(retry).await;
+                    retry = (retry * 2).min(LONGEST_RETRY);
+                    continue;
+                }
+            }
+            retry = FIRST_RETRY;
+        }
+    }
+
+    fn announce(&self, groups: impl IntoIterator<Item = String>, wake: bool) {
+        for group in groups {
+            self.grouping
+                .iter()
+                .flat_map(|(_, queues)| queues)
+                .for_each(|queue| queue.add(group.clone()));
+        }
+        if wake {
+            self.wakeup.notify_one();
+        }
+    }
+
+    fn note_failure(&self, error: &watcher::Error, retry: Duration, state: &Mutex<State<K>>) {
+        if let watcher::Error::InitialListFailed(cause) = error
+            && api::status_code(cause) == Some(404)
+        {
+            lock(state).kind_is_missing = true;
+            self.wakeup.notify_one();
+        } else if retry == 4 * FIRST_RETRY {
+            // Watches end now and then; only a lasting failure is worth a warning.
+            tracing::warn!("cannot watch {}: {}", K::plural(&()), api::cause(error));
+        }
+    }
+}
+
+/// An object that cannot be read is set aside, so that the others keep working.
+fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
+    let id = Version::of(&object).id;
+    object
+        .0
+        .inspect_err(|invalid| {
+            tracing::warn!("ignoring {} {id:?}: {:?}", K::kind(&()), invalid.error)
+        })
+        .ok()
+}

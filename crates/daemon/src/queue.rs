@@ -1,0 +1,124 @@
+//! Work by key, so that the cost of one change does not grow with the number of objects.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{sync::Notify, time::sleep};
+
+use crate::{api, lock};
+
+/// Keys wait in order, and each at most once.
+#[derive(Clone, Default)]
+pub struct Queue(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    waiting: Mutex<(VecDeque<String>, BTreeSet<String>)>,
+    added: Notify,
+}
+
+const WORKERS: usize = 16;
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+impl Queue {
+    pub fn add(&self, key: String) {
+        let (order, members) = &mut *lock(&self.0.waiting);
+        if members.insert(key.clone()) {
+            order.push_back(key);
+            self.0.added.notify_one();
+        }
+    }
+
+    /// Runs `job` for each key, several at once but never twice at once for one key.
+    /// A key that fails comes back later.
+    pub async fn serve<Job>(&self, job: impl Fn(String) -> Job) -> Infallible
+    where
+        Job: Future<Output = Result<()>>,
+    {
+        let (mut running, mut resting) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let (mut busy, mut failures) = (BTreeSet::new(), BTreeMap::<String, u32>::new());
+        let mut retry_is_planned = BTreeSet::new();
+        loop {
+            while busy.len() < WORKERS
+                && let Some(key) = self.take(&busy)
+            {
+                busy.insert(key.clone());
+                let work = job(key.clone());
+                running.push(async { (work.await, key) });
+            }
+            tokio::select! {
+                () = self.0.added.notified() => {}
+                Some(key) = resting.next() => {
+                    retry_is_planned.remove(&key);
+                    self.add(key);
+                }
+                Some((result, key)) = running.next() => {
+                    busy.remove(&key);
+                    let Err(error) = result else {
+                        failures.remove(&key);
+                        continue;
+                    };
+                    let count = failures.entry(key.clone()).or_default();
+                    *count = count.saturating_add(1);
+                    // The first failures are usually writes that lost a race.
+                    if *count >= 4 && count.is_power_of_two() {
+                        tracing::warn!("{key}: {}", api::describe(&error));
+                    }
+                    let pause = (FIRST_RETRY * 2_u32.pow((*count).min(10))).min(LONGEST_RETRY);
+                    if retry_is_planned.insert(key.clone()) {
+                        resting.push(async move {
+                            sleep(pause).await;
+                            key
+                        });
+                    }
+                }
+            }
+        }
+    }
+
+    fn take(&self, busy: &BTreeSet<String>) -> Option<String> {
+        let (order, members) = &mut *lock(&self.0.waiting);
+        let key = order.remove(order.iter().position(|key| !busy.contains(key))?)?;
+        members.remove(&key);
+        Some(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use tokio::{task::yield_now, time::timeout};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_runs_again_after_a_change_or_a_failure_but_never_beside_itself() {
+        let (queue, log) = (Queue::default(), RefCell::new(Vec::new()));
+        ["a", "a", "b"].into_iter().for_each(|key| queue.add(key.into()));
+        let job = async |key: String| {
+            let is_first = !log.borrow().contains(&format!("+{key}"));
+            log.borrow_mut().push(format!("+{key}"));
+            if is_first && key == "a" {
+                queue.add(key.clone());
+            }
+            yield_now().await;
+            log.borrow_mut().push(format!("-{key}"));
+            anyhow::ensure!(!(is_first && key == "b"));
+            Ok(())
+        };
+        let _ = timeout(Duration::from_secs(60), queue.serve(&job)).await;
+        for key in ["a", "b"] {
+            let of_key: String =
+                log.borrow().iter().filter(|e| e.ends_with(key)).map(|e| &e[..1]).collect();
+            assert_eq!(of_key, "+-+-", "{key}");
+        }
+    }
+}

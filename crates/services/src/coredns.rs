@@ -1,0 +1,227 @@
+//! Makes the cluster's CoreDNS forward `clusterset.local` to Tombolo, and proves that it does.
+
+mod corefile;
+mod layout;
+mod proof;
+
+use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use kube::{
+    Api, Client,
+    api::{DeleteParams, PostParams},
+};
+use serde_json::json;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+use tombolo_api::{
+    condition::{DNS_CONFIGURED, DNS_RESOLVES, Verdict, reason},
+    mcs::ZONE,
+    names::{DNS_SERVICE, MANAGED_LABEL},
+};
+use tombolo_daemon::{
+    Mirror, Wakeup,
+    api::{self, apply, bounded},
+};
+
+use self::layout::{CONFIG_MAPS, Edit, Maps};
+use crate::{Board, Context, key};
+
+const NAMESPACE: &str = "kube-system";
+const LEFT_ALONE: &str = "LeftAlone";
+const REVERTED: &str = "Reverted";
+/// The kubelet hands over a changed ConfigMap within 90 s, and CoreDNS looks within 45 s more.
+const RELOAD: Duration = Duration::from_secs(150);
+
+/// Waits longer before each new edit, so that a fight with another controller stays quiet.
+#[derive(Default)]
+struct Backoff {
+    edits: u32,
+    last: Option<Instant>,
+    is_holding_back: bool,
+}
+
+pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, board: Board) {
+    loop {
+        let configure = contexts.borrow_and_update().settings.dns.configure_core_dns;
+        tokio::select! {
+            never = keep(&client, configure, &board) => match never {},
+            Ok(_) = contexts.wait_for(|context| context.settings.dns.configure_core_dns != configure) => {}
+        }
+    }
+}
+
+/// Unless told to `configure`, it only asks, and needs no right to the ConfigMaps.
+async fn keep(client: &Client, configure: bool, board: &Board) -> Infallible {
+    let wakeup = Wakeup::default();
+    let watch = |name| (name, Mirror::<ConfigMap>::within(client, NAMESPACE, Some(name), &wakeup));
+    let mirrors: Vec<_> = CONFIG_MAPS.into_iter().filter(|_| configure).map(watch).collect();
+    let (mut backoff, mut patience_starts) = (Backoff::default(), Instant::now());
+    let mut is_settled = false;
+    loop {
+        let _ =
+            timeout(Duration::from_secs(if is_settled { 30 } else { 2 }), wakeup.notified()).await;
+        if !mirrors.iter().all(|(_, mirror)| mirror.is_loaded()) {
+            continue;
+        }
+        let server = server_address(client).await;
+        let Ok(server) = server.inspect_err(|error| tracing::warn!("{}", api::describe(error)))
+        else {
+            continue;
+        };
+        let maps = mirrors
+            .iter()
+            .filter_map(|(name, mirror)| Some((*name, ConfigMap::clone(&*mirror.get(name)?))));
+        let configured = match configure {
+            true => wire(client, &maps.collect(), server, &mut backoff).await,
+            false => Verdict::good(LEFT_ALONE, ""),
+        };
+        let answer = proof::ask_cluster_dns().await;
+        patience_starts = patience_starts.max(backoff.last.unwrap_or(patience_starts));
+        let may_be_reloading = configure && configured.holds && patience_starts.elapsed() < RELOAD;
+        let (configured, resolves) = conclude(configured, answer, may_be_reloading, server);
+        is_settled = resolves.holds && configured.holds && !backoff.is_holding_back;
+        board.post(DNS_CONFIGURED, configured);
+        board.post(DNS_RESOLVES, resolves);
+    }
+}
+
+/// Takes the block out wherever it is.
+pub async fn unwire(client: &Client) -> Result<()> {
+    let mut maps = BTreeMap::new();
+    for name in CONFIG_MAPS {
+        match bounded(config_maps(client).get_opt(name)).await {
+            Err(error) if api::status_code(&error) == Some(403) => return Ok(()),
+            found => maps.extend(found?.map(|map| (name, map))),
+        }
+    }
+    for edit in layout::unwire(&maps) {
+        write(client, &maps, edit).await?;
+    }
+    Ok(())
+}
+
+async fn wire(client: &Client, maps: &Maps, server: IpAddr, backoff: &mut Backoff) -> Verdict {
+    let (edits, verdict) = layout::wire(maps, server);
+    backoff.is_holding_back = !edits.is_empty() && !backoff.allows_edit(Instant::now());
+    if !backoff.is_holding_back {
+        for edit in edits {
+            if let Err(error) = write(client, maps, edit).await {
+                return Verdict::bad(
+                    "Failed",
+                    format!("cannot edit CoreDNS's ConfigMap: {}", api::describe(&error)),
+                );
+            }
+        }
+    }
+    if verdict.holds && backoff.is_fighting(Instant::now()) {
+        let message = "something keeps reverting Tombolo's edit of CoreDNS's ConfigMap. Pin the value \
+                       services.dns.clusterIP, set services.dns.configureCoreDNS=false, and keep the block with its source";
+        return Verdict::bad(REVERTED, message);
+    }
+    verdict
+}
+
+/// Where names resolve all the same, a layout that could not be edited is nobody's problem.
+fn conclude(
+    configured: Verdict,
+    answer: Result<(), String>,
+    may_be_reloading: bool,
+    server: IpAddr,
+) -> (Verdict, Verdict) {
+    let Err(cause) = answer else {
+        let is_harmless = !configured.holds && configured.reason != REVERTED;
+        return (
+            if is_harmless { Verdict::good(LEFT_ALONE, configured.message) } else { configured },
+            Verdict::good("Resolves", ""),
+        );
+    };
+    let resolves = if may_be_reloading {
+        Verdict::bad(
+            reason::PENDING,
+            "waiting for CoreDNS to reload, which takes up to two minutes",
+        )
+    } else {
+        let block = corefile::block(&corefile::Listener::default(), server);
+        let message = format!(
+            "the cluster's DNS does not lead to Tombolo for {ZONE}: {cause}. See that CoreDNS has this \
+             block, on its own port and addresses, and restart it:\n{block}"
+        );
+        Verdict::bad("NoAnswer", message)
+    };
+    (configured, resolves)
+}
+
+async fn write(client: &Client, maps: &Maps, Edit { map: name, key, text }: Edit) -> Result<()> {
+    tracing::info!("editing {key} in the ConfigMap {NAMESPACE}/{name}");
+    let api = config_maps(client);
+    let Some(mut map) = maps.get(name).cloned() else {
+        let map =
+            json!({ "metadata": { "labels": { MANAGED_LABEL: "true" } }, "data": { key: text } });
+        return apply(&api, name, map).await;
+    };
+    let data = map.data.get_or_insert_default();
+    match text {
+        Some(text) => data.insert(key.into(), text),
+        None => data.remove(key),
+    };
+    if data.is_empty() && key::is_ours(&map) {
+        return api::delete::<ConfigMap>(client, Some(NAMESPACE), name, &DeleteParams::default())
+            .await;
+    }
+    Ok(bounded(api.replace(name, &PostParams::default(), &map)).await.map(drop)?)
+}
+
+async fn server_address(client: &Client) -> Result<IpAddr> {
+    let service = bounded(api::ours::<Service>(client).get(DNS_SERVICE)).await?;
+    service
+        .spec
+        .and_then(|spec| spec.cluster_ip?.parse().ok())
+        .context("the DNS Service has no ClusterIP")
+}
+
+fn config_maps(client: &Client) -> Api<ConfigMap> {
+    Api::namespaced(client.clone(), NAMESPACE)
+}
+
+impl Backoff {
+    const LONGEST: Duration = Duration::from_secs(256);
+
+    fn allows_edit(&mut self, now: Instant) -> bool {
+        let since = self.last.map_or(Duration::MAX, |last| now - last);
+        if since > 2 * Self::LONGEST {
+            self.edits = 0;
+        }
+        let is_due = since >= Duration::from_secs(1 << self.edits.min(16)).min(Self::LONGEST);
+        if is_due {
+            (self.edits, self.last) = (self.edits + 1, Some(now));
+        }
+        is_due
+    }
+
+    fn is_fighting(&self, now: Instant) -> bool {
+        self.edits > 3 && self.last.is_some_and(|last| now - last <= 2 * Self::LONGEST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn edits_come_ever_more_slowly_and_a_long_peace_is_forgiven() {
+        let (mut backoff, start) = (Backoff::default(), Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        let edits = Vec::from_iter((0..800).filter(|second| backoff.allows_edit(at(*second))));
+        assert_eq!(edits, [0, 2, 6, 14, 30, 62, 126, 254, 510, 766]);
+        assert!(backoff.is_fighting(at(800)) && !backoff.is_fighting(at(1300)));
+        assert!(
+            backoff.allows_edit(at(1300))
+                && backoff.allows_edit(at(1302))
+                && !backoff.is_fighting(at(1302))
+        );
+    }
+}

@@ -1,0 +1,204 @@
+//! Where the block goes in each distribution's ConfigMaps. No I/O.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use tombolo_api::{condition::Verdict, mcs::ZONE};
+
+use super::corefile::{self, Corefile};
+
+/// kubeadm, k3s and AKS; RKE2; NodeLocal DNSCache; and what k3s and AKS import.
+pub const CONFIG_MAPS: [&str; 4] =
+    ["coredns", "rke2-coredns-rke2-coredns", "node-local-dns", CUSTOM];
+const CUSTOM: &str = "coredns-custom";
+const CUSTOM_KEY: &str = "tombolo.server";
+const COREFILE: &str = "Corefile";
+
+/// Those of [`CONFIG_MAPS`] that exist.
+pub type Maps = BTreeMap<&'static str, ConfigMap>;
+
+#[derive(Debug, PartialEq)]
+pub struct Edit {
+    pub map: &'static str,
+    pub key: &'static str,
+    /// None removes the key.
+    pub text: Option<String>,
+}
+
+/// The edits that are still to be made, and the state of things once they are.
+pub fn wire(maps: &Maps, server: IpAddr) -> (Vec<Edit>, Verdict) {
+    let mut edits = Vec::new();
+    let mut verdicts = Vec::new();
+    for (map, text) in corefiles(maps) {
+        let wired = wire_one(maps, map, text, server).map(|wanted| edits.extend(wanted));
+        verdicts.push(wired.map_err(|why| {
+            Verdict::bad(
+                "NotEdited",
+                format!("the Corefile in kube-system/{map} was left as it is: {why}"),
+            )
+        }));
+    }
+    edits.retain(|edit| value(maps, edit.map, edit.key) != edit.text.as_deref());
+    let unknown = "no CoreDNS ConfigMap has a name that Tombolo knows, so none was edited";
+    let verdict = match verdicts.is_empty() {
+        true => Verdict::bad("UnknownLayout", unknown),
+        false => {
+            verdicts.into_iter().find_map(Result::err).unwrap_or(Verdict::good("Configured", ""))
+        }
+    };
+    (edits, verdict)
+}
+
+pub fn unwire(maps: &Maps) -> Vec<Edit> {
+    let stripped = corefiles(maps).filter_map(|(map, text)| {
+        let stripped = corefile::without_block(text).ok().filter(|stripped| stripped != text)?;
+        Some(Edit { map, key: COREFILE, text: Some(stripped) })
+    });
+    let custom =
+        value(maps, CUSTOM, CUSTOM_KEY).map(|_| Edit { map: CUSTOM, key: CUSTOM_KEY, text: None });
+    stripped.chain(custom).collect()
+}
+
+fn wire_one(
+    maps: &Maps,
+    map: &'static str,
+    text: &str,
+    server: IpAddr,
+) -> Result<Vec<Edit>, String> {
+    let own_text = corefile::without_block(text).map_err(|error| error.to_string())?;
+    let parsed = Corefile::parse(&own_text).map_err(|error| error.to_string())?;
+    // These distributions put their Corefile back, and offer a second ConfigMap instead.
+    let uses_custom =
+        map == "coredns" && parsed.imports.iter().any(|i| i.ends_with("custom/*.server"));
+    let imported = maps
+        .get(CUSTOM)
+        .filter(|_| uses_custom)
+        .into_iter()
+        .flat_map(|custom| custom.data.iter().flatten());
+    let mut imported = imported.filter(|(key, _)| key.ends_with(".server") && *key != CUSTOM_KEY);
+    let is_taken = parsed.serves_zone
+        || imported.any(|(_, text)| Corefile::parse(text).is_ok_and(|p| p.serves_zone));
+
+    // CoreDNS refuses to start with two blocks for one zone.
+    let edit = |map, key, text| Edit { map, key, text };
+    let block = (!is_taken).then(|| corefile::block(&parsed.listener, server));
+    if is_taken && text == own_text && (!uses_custom || value(maps, CUSTOM, CUSTOM_KEY).is_none()) {
+        return Err(format!("it has a block for {ZONE} already"));
+    }
+    Ok(match block {
+        Some(_) | None if uses_custom => {
+            vec![edit(map, COREFILE, Some(own_text)), edit(CUSTOM, CUSTOM_KEY, block)]
+        }
+        Some(block) => vec![edit(map, COREFILE, Some(corefile::with_block(text, &block)))],
+        None => vec![edit(map, COREFILE, Some(own_text))],
+    })
+}
+
+fn corefiles(maps: &Maps) -> impl Iterator<Item = (&'static str, &str)> {
+    maps.keys()
+        .filter(|map| **map != CUSTOM)
+        .filter_map(|&map| Some((map, value(maps, map, COREFILE)?)))
+}
+
+fn value<'a>(maps: &'a Maps, map: &str, key: &str) -> Option<&'a str> {
+    maps.get(map)?.data.as_ref()?.get(key).map(String::as_str)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: &str = ".:53 {\n    kubernetes cluster.local\n}\n";
+
+    fn maps(entries: &[(&'static str, &str, &str)]) -> Maps {
+        let mut maps = Maps::new();
+        for (map, key, text) in entries {
+            maps.entry(map)
+                .or_default()
+                .data
+                .get_or_insert_default()
+                .insert(key.to_string(), text.to_string());
+        }
+        maps
+    }
+
+    /// Wires until nothing is left to do, and says what was edited.
+    fn settle(maps: &mut Maps) -> (Vec<String>, &'static str) {
+        let (edits, _) = wire(maps, [10, 96, 0, 99].into());
+        let edited = edits.iter().map(|edit| format!("{}/{}", edit.map, edit.key)).collect();
+        apply(maps, edits);
+        let (more, verdict) = wire(maps, [10, 96, 0, 99].into());
+        assert_eq!(more, []);
+        (edited, verdict.reason)
+    }
+
+    fn apply(maps: &mut Maps, edits: Vec<Edit>) {
+        for Edit { map, key, text } in edits {
+            let data = maps.entry(map).or_default().data.get_or_insert_default();
+            data.remove(key);
+            data.extend(text.map(|text| (key.into(), text)));
+        }
+        maps.retain(|_, map| map.data.as_ref().is_some_and(|data| !data.is_empty()));
+    }
+
+    #[test]
+    fn each_layout_gets_the_block_in_its_own_place_and_is_restored_exactly() {
+        let k3s = format!("{PLAIN}import /etc/coredns/custom/*.server\n");
+        let aks = format!("{PLAIN}import custom/*.server");
+        for (entries, expected) in [
+            (vec![("coredns", COREFILE, PLAIN)], "coredns/Corefile"),
+            (
+                vec![("rke2-coredns-rke2-coredns", COREFILE, PLAIN)],
+                "rke2-coredns-rke2-coredns/Corefile",
+            ),
+            (vec![("coredns", COREFILE, &k3s)], "coredns-custom/tombolo.server"),
+            (
+                vec![("coredns", COREFILE, &aks), (CUSTOM, "mine.server", "example.com {\n}")],
+                "coredns-custom/tombolo.server",
+            ),
+            (
+                vec![("coredns", COREFILE, PLAIN), ("node-local-dns", COREFILE, PLAIN)],
+                "coredns/Corefile node-local-dns/Corefile",
+            ),
+        ] {
+            let mut maps = maps(&entries);
+            let before = maps.clone();
+            let (edited, reason) = settle(&mut maps);
+            assert_eq!((&*edited.join(" "), reason), (expected, "Configured"));
+            let edits = unwire(&maps);
+            apply(&mut maps, edits);
+            assert_eq!(maps, before);
+        }
+    }
+
+    #[test]
+    fn what_is_unknown_unreadable_or_served_by_another_is_left_alone() {
+        let theirs = "clusterset.local:53 {\n    forward . 10.96.0.5\n}\n";
+        let (taken, aks) = (format!("{theirs}{PLAIN}"), format!("{PLAIN}import custom/*.server"));
+        for (entries, reason) in [
+            (vec![], "UnknownLayout"),
+            (vec![("coredns", COREFILE, ".:53 {\n")], "NotEdited"),
+            (vec![("coredns", COREFILE, &taken)], "NotEdited"),
+            (vec![("coredns", COREFILE, &aks), (CUSTOM, "theirs.server", theirs)], "NotEdited"),
+        ] {
+            assert_eq!(settle(&mut maps(&entries)), (Vec::new(), reason));
+        }
+    }
+
+    #[test]
+    fn our_block_gives_way_when_the_user_adds_their_own() {
+        let mut maps = maps(&[("coredns", COREFILE, PLAIN)]);
+        settle(&mut maps);
+        let theirs = "clusterset.local {\n}\n";
+        maps.get_mut("coredns")
+            .unwrap()
+            .data
+            .as_mut()
+            .unwrap()
+            .get_mut(COREFILE)
+            .unwrap()
+            .push_str(theirs);
+        settle(&mut maps);
+        assert_eq!(value(&maps, "coredns", COREFILE), Some(&*format!("{PLAIN}{theirs}")));
+    }
+}

@@ -1,0 +1,159 @@
+//! Makes one service's local objects match what the set exports.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use kube::ResourceExt;
+use tombolo_api::{
+    condition::{self, READY, Verdict},
+    mcs::{ClusterStatus, ImportType, ServiceImport, ServiceImportStatus, Shape},
+};
+use tombolo_daemon::{Mirror, Object, api};
+
+use crate::{
+    key::{self, Key},
+    plan::{Offer, export::is_foreign, import, merge},
+    watches::{Local, View},
+};
+
+pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
+    let (local, settings) = (&*view.local, &view.context.settings);
+    let present = local.imports.group(&key.to_string()).pop();
+    let is_ours =
+        present.as_deref().is_none_or(|import| key::is_ours(import) && !is_foreign(import));
+    let is_welcome = local.has_namespace(key.namespace)
+        && !settings.import.exclude_namespaces.iter().any(|excluded| excluded == key.namespace);
+    let offers = view.offers(key, view.own_export(key).and_then(|(_, offer)| offer.ok()));
+    let Some(merged) = merge::merged(&offers).filter(|_| is_ours && is_welcome) else {
+        return remove(key, local, present.filter(|_| is_ours)).await;
+    };
+
+    let import =
+        save(&local.imports, import::import(key, &merged, present.as_deref()), present).await?;
+    let preferred =
+        import::preferred(merged.prefer.as_ref().unwrap_or(&settings.prefer), &view.context.member);
+    let slices = import::slices(key, &merged.shape, &import, &offers, &preferred);
+    // Endpoints first: kube-proxy refuses connections to a Service that has none.
+    let derived = async {
+        sync_slices(key, local, slices).await?;
+        derive_service(key, local, &merged.shape, &import).await
+    };
+    let (import, outcome) = match derived.await {
+        Ok(service) => {
+            let mut with_ips = ServiceImport::clone(&import);
+            let ips = service.spec.iter().flat_map(|spec| spec.cluster_ips.iter().flatten());
+            with_ips.spec.ips = ips.filter_map(|ip| ip.parse().ok()).collect();
+            (save(&local.imports, with_ips, Some(import)).await?, Ok(()))
+        }
+        Err(error) => (import, Err(error)),
+    };
+    report(local, &import, &offers, &outcome).await.and(outcome)
+}
+
+async fn derive_service(
+    key: Key<'_>,
+    local: &Local,
+    shape: &Shape,
+    import: &ServiceImport,
+) -> Result<Arc<Service>> {
+    let mut present = ours(&local.services, key).pop();
+    if let Some(wrong) =
+        present.take_if(|s| import::is_headless(s) != (shape.kind == ImportType::Headless))
+    {
+        local.services.delete(&wrong).await?;
+    }
+    let mut wanted = import::service(key, shape, import, present.as_deref());
+    let asks_for_its_old_ip = present.is_none() && !import.spec.ips.is_empty();
+    match save(&local.services, wanted.clone(), present).await {
+        Err(error)
+            if asks_for_its_old_ip && api::describe(&error).contains("failed to allocate") =>
+        {
+            wanted.spec.get_or_insert_default().cluster_ip = None;
+            local.services.save(&wanted).await
+        }
+        saved => saved,
+    }
+}
+
+async fn sync_slices(
+    key: Key<'_>,
+    local: &Local,
+    wanted: BTreeMap<String, EndpointSlice>,
+) -> Result<()> {
+    let mut present: BTreeMap<_, _> =
+        ours(&local.slices, key).into_iter().map(|s| (s.name_any(), s)).collect();
+    // When traffic moves to another cluster, that one gains the ports before this one loses them.
+    let mut wanted: Vec<EndpointSlice> = wanted.into_values().collect();
+    wanted.sort_by_key(|slice| slice.ports.is_none());
+    let mut outcome = Ok(());
+    for mut slice in wanted {
+        let old = present.remove(&slice.name_any());
+        if let Some(old) = &old {
+            let ours = std::mem::replace(&mut slice.metadata, old.metadata.clone());
+            slice.metadata.labels = ours.labels;
+            slice.metadata.owner_references = ours.owner_references;
+            // The API server gives back an empty list for none.
+            slice.ports = slice.ports.or(old.ports.clone().filter(Vec::is_empty));
+            slice.endpoints = slice.endpoints.or(old.endpoints.clone().filter(Vec::is_empty));
+        }
+        // One cluster's bad slice must not keep the others' from being written or removed.
+        outcome = outcome.and(save(&local.slices, slice, old).await.map(drop));
+    }
+    for stale in present.into_values() {
+        local.slices.delete(&stale).await?;
+    }
+    outcome
+}
+
+async fn report(
+    local: &Local,
+    import: &ServiceImport,
+    offers: &[Offer],
+    outcome: &Result<()>,
+) -> Result<()> {
+    let ready = match outcome {
+        Ok(()) => Verdict::good(READY, ""),
+        Err(error) => Verdict::bad("Pending", api::describe(error)),
+    };
+    let old = import.status.clone().unwrap_or_default();
+    let status = ServiceImportStatus {
+        clusters: offers
+            .iter()
+            .map(|offer| ClusterStatus { cluster: offer.cluster.clone() })
+            .collect(),
+        conditions: condition::updated(&old.conditions, &[(READY, ready)], Timestamp::now()),
+        endpoint_slice_objects: Some("Present".into()),
+    };
+    if status != old {
+        local.imports.save_status(import, status).await?;
+    }
+    Ok(())
+}
+
+/// The owner references would do this too, but later.
+async fn remove(key: Key<'_>, local: &Local, import: Option<Arc<ServiceImport>>) -> Result<()> {
+    if let Some(import) = import {
+        local.imports.delete(&import).await?;
+    }
+    for service in ours(&local.services, key) {
+        local.services.delete(&service).await?;
+    }
+    sync_slices(key, local, BTreeMap::new()).await
+}
+
+fn ours<K: Object>(mirror: &Mirror<K>, key: Key) -> Vec<Arc<K>> {
+    mirror.group(&key.to_string()).into_iter().filter(|object| key::is_ours(&**object)).collect()
+}
+
+async fn save<K: Object + PartialEq>(
+    mirror: &Mirror<K>,
+    wanted: K,
+    present: Option<Arc<K>>,
+) -> Result<Arc<K>> {
+    match present.filter(|present| **present == wanted) {
+        Some(present) => Ok(present),
+        None => mirror.save(&wanted).await,
+    }
+}

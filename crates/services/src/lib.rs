@@ -1,0 +1,123 @@
+//! Multi-Cluster Services: exports, imports, and DNS for `clusterset.local`.
+//!
+//! An import's IP belongs to a Service without a selector, whose EndpointSlices hold the pods of
+//! every exporting cluster. So the client's own kube-proxy balances, and gateways keep no state.
+
+mod coredns;
+pub mod dns;
+mod exporter;
+mod importer;
+mod key;
+mod plan;
+mod retire;
+mod standard;
+mod watches;
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, Mutex},
+};
+
+use kube::Client;
+use tokio::sync::watch;
+use tombolo_api::{
+    Range,
+    condition::{SERVICE_DISCOVERY, Verdict, reason},
+    settings::ServiceSettings,
+};
+use tombolo_daemon::{Task, Wakeup, lock};
+
+pub use self::{
+    plan::export::is_foreign,
+    retire::{retire, withdraw},
+};
+
+/// The leader's work on services. It stops when this is dropped, and leaves all as it is.
+pub struct Services {
+    context: watch::Sender<Arc<Context>>,
+    board: Board,
+    _tasks: [Task; 3],
+}
+
+/// What the rest of the controller knows.
+#[derive(Clone, PartialEq)]
+pub struct Context {
+    pub member: String,
+    pub cluster_set: String,
+    pub settings: ServiceSettings,
+    pub broker: Broker,
+    /// By their namespaces on the broker.
+    pub peers: BTreeMap<String, Peer>,
+}
+
+#[derive(Clone)]
+pub struct Broker {
+    /// Each session with the broker has its own.
+    pub client: Arc<Client>,
+    /// This member's.
+    pub namespace: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    pub name: String,
+    pub pod_ranges: Vec<Range>,
+    pub reachable: bool,
+}
+
+/// Conditions for the LocalCluster.
+#[derive(Clone)]
+struct Board {
+    verdicts: Arc<Mutex<BTreeMap<&'static str, Verdict>>>,
+    changed: Wakeup,
+}
+
+impl Services {
+    /// `wakeup` is told whenever the conditions change.
+    pub fn start(client: &Client, context: Context, wakeup: &Wakeup) -> Self {
+        let (context, contexts) = watch::channel(Arc::new(context));
+        let board = Board { verdicts: Arc::default(), changed: wakeup.clone() };
+        board.post(SERVICE_DISCOVERY, Verdict::bad(reason::PENDING, "starting"));
+        let tasks = [
+            Task::spawn(standard::run(client.clone(), contexts.clone(), board.clone())),
+            Task::spawn(coredns::run(client.clone(), contexts.clone(), board.clone())),
+            Task::spawn(watches::run(client.clone(), contexts)),
+        ];
+        Self { context, board, _tasks: tasks }
+    }
+
+    pub fn context(&self) -> Context {
+        Context::clone(&self.context.borrow())
+    }
+
+    pub fn update(&self, context: Context) {
+        if **self.context.borrow() != context {
+            self.context.send_replace(Arc::new(context));
+        }
+    }
+
+    pub fn conditions(&self) -> Vec<(&'static str, Verdict)> {
+        lock(&self.board.verdicts).clone().into_iter().collect()
+    }
+}
+
+impl Board {
+    fn post(&self, kind: &'static str, verdict: Verdict) {
+        if lock(&self.verdicts).insert(kind, verdict.clone()) != Some(verdict) {
+            self.changed.notify_one();
+        }
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker").field("namespace", &self.namespace).finish_non_exhaustive()
+    }
+}
+
+impl PartialEq for Broker {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.client, &other.client)
+    }
+}

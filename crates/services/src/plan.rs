@@ -1,0 +1,20 @@
+//! What a service's objects should be. No I/O.
+
+pub mod export;
+pub mod import;
+pub mod merge;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use tombolo_api::shared::{SharedServiceSpec, SharedSliceSpec};
+
+/// One cluster's export of one service.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offer {
+    pub cluster: String,
+    pub service: SharedServiceSpec,
+    /// The endpoints that can be reached from here, by their slice's name on the broker.
+    pub slices: BTreeMap<String, SharedSliceSpec>,
+}

@@ -1,0 +1,162 @@
+//! Turns a ServiceExport and its Service into an offer.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use kube::{Resource, ResourceExt};
+use tombolo_api::{
+    condition::Verdict,
+    mcs::{DERIVED_SERVICE_ANNOTATION, ImportType, Port, ServiceExport, Shape},
+    names::PREFER_ANNOTATION,
+    shared::{Endpoint, InvalidPreference, Preference, SharedServiceSpec, SharedSliceSpec},
+};
+
+use super::Offer;
+use crate::key::{self, Key};
+
+/// Karmada marks what it propagates, and that is its to look after.
+pub fn is_foreign(object: &impl Resource) -> bool {
+    object.labels().keys().chain(object.annotations().keys()).any(|key| is_under(key, "karmada.io"))
+}
+
+/// The error is the export's `Valid` condition.
+pub fn offer(
+    key: Key,
+    member: &str,
+    export: &ServiceExport,
+    service: Option<&Service>,
+    slices: &[Arc<EndpointSlice>],
+) -> Result<Offer, Verdict> {
+    let Key { service: name, namespace } = key;
+    let spec = service.and_then(|service| service.spec.as_ref()).ok_or_else(|| {
+        Verdict::bad(
+            "NoService",
+            format!("there is no Service {name} in the namespace {namespace}"),
+        )
+    })?;
+    let wrong_type = |message| Err(Verdict::bad("InvalidServiceType", message));
+    if spec.type_.as_deref() == Some("ExternalName") {
+        return wrong_type("an ExternalName Service has no endpoints to export");
+    }
+    if !spec.ip_families.iter().flatten().any(|family| family == "IPv4") {
+        return wrong_type("only IPv4 passes between clusters, and this Service has none");
+    }
+    let ports = spec.ports.iter().flatten();
+    let shape = Shape {
+        kind: match spec.cluster_ip.as_deref() {
+            Some("None") => ImportType::Headless,
+            _ => ImportType::ClusterSetIp,
+        },
+        ports: ports
+            .filter_map(|p| port(&p.name, &p.protocol, Some(p.port), &p.app_protocol))
+            .collect(),
+        ip_families: vec!["IPv4".into()],
+        session_affinity: spec.session_affinity.clone(),
+        session_affinity_config: spec.session_affinity_config.clone(),
+        internal_traffic_policy: spec.internal_traffic_policy.clone(),
+        traffic_distribution: spec.traffic_distribution.clone(),
+    };
+    let service = SharedServiceSpec {
+        exported_at: export.creation_timestamp().map_or(0, |time| time.0.as_second()),
+        shape,
+        labels: export.spec.exported_labels.clone(),
+        annotations: export.spec.exported_annotations.clone(),
+        // A slip in the annotation must not take the service away. A condition reports it.
+        prefer: preference(export).unwrap_or_default(),
+    };
+    check_metadata(&service)?;
+    let slices = slices.iter().filter(|slice| slice.address_type == "IPv4");
+    let slices =
+        slices.map(|slice| (format!("{key}.{}", key::digest(&slice.name_any())), shared(slice)));
+    Ok(Offer { cluster: member.to_owned(), service, slices: slices.collect() })
+}
+
+pub fn preference(export: &ServiceExport) -> Result<Option<Preference>, InvalidPreference> {
+    export.annotations().get(PREFER_ANNOTATION).map(|text| text.parse()).transpose()
+}
+
+/// Whether an exported label or annotation may go on an import. Some keys would steer a controller.
+pub fn may_be_exported(key: &str) -> bool {
+    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
+    let is_prefix_label = |label: &str| {
+        is_word(label) && !label.contains(|c: char| c == '_' || c.is_ascii_uppercase())
+    };
+    prefix.len() <= 253
+        && prefix.split('.').all(is_prefix_label)
+        && is_word(name)
+        && key != DERIVED_SERVICE_ANNOTATION
+        && !is_under(key, "tombolo.dev")
+        && !is_under(key, "karmada.io")
+}
+
+pub fn is_label_value(value: &str) -> bool {
+    value.is_empty() || is_word(value)
+}
+
+fn check_metadata(service: &SharedServiceSpec) -> Result<(), Verdict> {
+    let labels = service
+        .labels
+        .iter()
+        .filter(|(key, value)| !may_be_exported(key) || !is_label_value(value));
+    let annotations = service.annotations.iter().filter(|(key, _)| !may_be_exported(key));
+    match labels.chain(annotations).next() {
+        None => Ok(()),
+        Some((key, _)) => Err(Verdict::bad(
+            "InvalidMetadata",
+            format!(
+                "{key:?} in exportedLabels or exportedAnnotations is malformed or reserved: correct or remove it"
+            ),
+        )),
+    }
+}
+
+fn is_word(text: &str) -> bool {
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(is_edge)
+        && text.ends_with(is_edge)
+        && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
+}
+
+fn is_under(key: &str, domain: &str) -> bool {
+    let prefix = key.split_once('/').and_then(|(prefix, _)| prefix.strip_suffix(domain));
+    prefix.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+fn shared(slice: &EndpointSlice) -> SharedSliceSpec {
+    let ports = slice.ports.iter().flatten();
+    let endpoints = slice.endpoints.iter().flatten().filter_map(|endpoint| {
+        let conditions = endpoint.conditions.clone().unwrap_or_default();
+        let ready = conditions.ready.unwrap_or(true);
+        Some(Endpoint {
+            address: endpoint.addresses.first()?.parse().ok()?,
+            ready,
+            serving: conditions.serving.unwrap_or(ready),
+            terminating: conditions.terminating.unwrap_or(false),
+            hostname: endpoint.hostname.clone(),
+            zone: endpoint.zone.clone(),
+            node: endpoint.node_name.clone(),
+        })
+    });
+    // Kubernetes shuffles a slice's endpoints, and that should cost no write.
+    let mut endpoints: Vec<Endpoint> = endpoints.collect();
+    endpoints.sort_by_key(|endpoint| endpoint.address);
+    SharedSliceSpec {
+        ports: ports.filter_map(|p| port(&p.name, &p.protocol, p.port, &p.app_protocol)).collect(),
+        endpoints,
+    }
+}
+
+fn port(
+    name: &Option<String>,
+    protocol: &Option<String>,
+    number: Option<i32>,
+    app_protocol: &Option<String>,
+) -> Option<Port> {
+    Some(Port {
+        name: name.clone().unwrap_or_default(),
+        protocol: protocol.clone().unwrap_or_else(|| "TCP".into()),
+        port: number?.try_into().ok()?,
+        app_protocol: app_protocol.clone(),
+    })
+}

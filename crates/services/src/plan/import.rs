@@ -1,0 +1,209 @@
+//! The local objects of an import: the ServiceImport, its Service and its EndpointSlices.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::{
+        core::v1::{Service, ServicePort},
+        discovery::v1::{
+            Endpoint, EndpointConditions, EndpointHints, EndpointPort, EndpointSlice, ForNode,
+            ForZone,
+        },
+    },
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::{Resource, ResourceExt, api::ObjectMeta};
+use tombolo_api::{
+    mcs::{
+        DERIVED_SERVICE_ANNOTATION, ImportType, Port, SERVICE_NAME_LABEL, SOURCE_CLUSTER_LABEL,
+        ServiceImport, Shape,
+    },
+    names::{LOCAL, MANAGED_LABEL},
+    shared::{self, Preference, SharedServiceSpec, SharedSliceSpec},
+};
+
+use super::{
+    Offer,
+    export::{is_label_value, may_be_exported},
+    merge::same_number,
+};
+use crate::key::{self, HEADLESS_LABEL, Key, OWNER_LABEL};
+
+/// `present` brought up to date, or a new import. It keeps its IPs.
+pub fn import(
+    key: Key,
+    merged: &SharedServiceSpec,
+    present: Option<&ServiceImport>,
+) -> ServiceImport {
+    let mut import =
+        present.cloned().unwrap_or_else(|| ServiceImport::new(key.service, Default::default()));
+    import.metadata.namespace = Some(key.namespace.into());
+    // The exporter checks these too, but it is not trusted.
+    let labels =
+        merged.labels.clone().into_iter().filter(|(k, v)| may_be_exported(k) && is_label_value(v));
+    let annotations =
+        merged.annotations.clone().into_iter().filter(|(key, _)| may_be_exported(key));
+    *import.labels_mut() = labels.chain([(MANAGED_LABEL.into(), "true".into())]).collect();
+    *import.annotations_mut() =
+        annotations.chain([(DERIVED_SERVICE_ANNOTATION.into(), key.derived_service())]).collect();
+    import.spec.shape = merged.shape.clone();
+    if merged.shape.kind == ImportType::Headless {
+        import.spec.ips.clear();
+    }
+    import
+}
+
+/// `present` brought up to date, or a new Service that asks for the IP which the import has.
+pub fn service(
+    key: Key,
+    shape: &Shape,
+    import: &ServiceImport,
+    present: Option<&Service>,
+) -> Service {
+    let mut service = present.cloned().unwrap_or_default();
+    adopt(&mut service.metadata, key, key.derived_service(), import);
+    let spec = service.spec.get_or_insert_default();
+    if present.is_none() {
+        spec.ip_families = Some(vec!["IPv4".into()]);
+        spec.cluster_ip = match shape.kind {
+            ImportType::Headless => Some("None".into()),
+            ImportType::ClusterSetIp => import.spec.ips.first().map(ToString::to_string),
+        };
+    }
+    let ports = shape.ports.iter().map(|port| ServicePort {
+        name: Some(port_name(port, shape)).filter(|name| !name.is_empty()),
+        protocol: Some(port.protocol.clone()),
+        port: port.port.into(),
+        target_port: Some(IntOrString::Int(port.port.into())),
+        app_protocol: port.app_protocol.clone(),
+        node_port: None,
+    });
+    spec.ports = Some(ports.collect::<Vec<_>>()).filter(|ports| !ports.is_empty());
+    spec.session_affinity.clone_from(&shape.session_affinity);
+    spec.session_affinity_config.clone_from(&shape.session_affinity_config);
+    spec.internal_traffic_policy.clone_from(&shape.internal_traffic_policy);
+    spec.traffic_distribution.clone_from(&shape.traffic_distribution);
+    service
+}
+
+pub fn is_headless(service: &Service) -> bool {
+    service.spec.as_ref().and_then(|spec| spec.cluster_ip.as_deref()) == Some("None")
+}
+
+/// One slice for each exported slice. A slice has only the ports that its cluster is to serve:
+/// that is how a preference works, and it leaves every endpoint's readiness true.
+pub fn slices(
+    key: Key,
+    shape: &Shape,
+    import: &ServiceImport,
+    offers: &[Offer],
+    preferred: &[&str],
+) -> BTreeMap<String, EndpointSlice> {
+    let first_choice = |port: &Port| {
+        let can_serve = |offer: &&Offer| {
+            let mut slices =
+                offer.slices.values().filter(|slice| target(port, offer, slice).is_some());
+            slices.any(|slice| slice.endpoints.iter().any(|endpoint| endpoint.ready))
+        };
+        let in_order =
+            preferred.iter().filter_map(|name| offers.iter().find(|o| o.cluster == *name));
+        // A headless service's names must all resolve, wherever the pods are.
+        in_order
+            .filter(|_| shape.kind == ImportType::ClusterSetIp)
+            .find(can_serve)
+            .map(|o| &o.cluster)
+    };
+    let choices: Vec<(&Port, Option<&String>)> =
+        shape.ports.iter().map(|p| (p, first_choice(p))).collect();
+    let mut slices = BTreeMap::new();
+    for offer in offers {
+        for (source, shared) in &offer.slices {
+            let served =
+                choices.iter().filter(|(_, choice)| choice.is_none_or(|c| *c == offer.cluster));
+            let ports = served.filter_map(|(port, _)| {
+                Some(EndpointPort {
+                    name: Some(port_name(port, shape)),
+                    protocol: Some(port.protocol.clone()),
+                    port: Some(target(port, offer, shared)?.into()),
+                    app_protocol: port.app_protocol.clone(),
+                })
+            });
+            let endpoints = shared.endpoints.iter().map(|shared| endpoint(shared, shape));
+            let mut slice = EndpointSlice {
+                address_type: "IPv4".into(),
+                ports: Some(ports.collect::<Vec<_>>()).filter(|ports| !ports.is_empty()),
+                endpoints: Some(endpoints.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
+                ..Default::default()
+            };
+            let name =
+                format!("{}-{}-{}", key.derived_service(), offer.cluster, key::digest(source));
+            adopt(&mut slice.metadata, key, name.clone(), import);
+            let labels = slice.labels_mut();
+            labels.insert(OWNER_LABEL.into(), key.derived_service());
+            labels.insert(SOURCE_CLUSTER_LABEL.into(), offer.cluster.clone());
+            labels.insert("endpointslice.kubernetes.io/managed-by".into(), "tombolo.dev".into());
+            if shape.kind == ImportType::Headless {
+                labels.insert(HEADLESS_LABEL.into(), String::new());
+            }
+            slices.insert(name, slice);
+        }
+    }
+    slices
+}
+
+/// The clusters of `preference` as `member` reads it.
+pub fn preferred<'a>(preference: &'a Preference, member: &'a str) -> Vec<&'a str> {
+    preference.0.iter().map(|name| if name == LOCAL { member } else { name }).collect()
+}
+
+/// The number on which `slice` serves `port`. A port reaches only the clusters that have it.
+fn target(port: &Port, offer: &Offer, slice: &SharedSliceSpec) -> Option<u16> {
+    let own = offer.service.shape.ports.iter().find(|own| same_number(own, port))?;
+    let target =
+        slice.ports.iter().find(|t| (&t.name, &t.protocol) == (&own.name, &own.protocol))?;
+    Some(target.port)
+}
+
+/// A Service with several ports must name them all, and a merge can leave one unnamed.
+fn port_name(port: &Port, shape: &Shape) -> String {
+    if port.name.is_empty() && shape.ports.len() > 1 {
+        "tombolo-unnamed".into()
+    } else {
+        port.name.clone()
+    }
+}
+
+fn endpoint(shared: &shared::Endpoint, shape: &Shape) -> Endpoint {
+    let distribution = shape.traffic_distribution.as_deref();
+    let for_node = shared.node.clone().filter(|_| distribution == Some("PreferSameNode"));
+    Endpoint {
+        addresses: vec![shared.address.to_string()],
+        conditions: Some(EndpointConditions {
+            ready: Some(shared.ready),
+            serving: Some(shared.serving),
+            terminating: Some(shared.terminating),
+        }),
+        hostname: shared.hostname.clone(),
+        node_name: shared.node.clone(),
+        zone: shared.zone.clone(),
+        // kube-proxy distributes traffic by these hints, which Kubernetes writes only for its own slices.
+        hints: distribution.and(shared.zone.clone()).map(|name| EndpointHints {
+            for_zones: Some(vec![ForZone { name }]),
+            for_nodes: for_node.map(|name| vec![ForNode { name }]),
+        }),
+        ..Default::default()
+    }
+}
+
+fn adopt(metadata: &mut ObjectMeta, key: Key, name: String, import: &ServiceImport) {
+    metadata.name = Some(name);
+    metadata.namespace = Some(key.namespace.into());
+    metadata.owner_references = import.controller_owner_ref(&()).map(|mut owner| {
+        // Blocking would need the right to change the import's finalizers.
+        owner.block_owner_deletion = None;
+        vec![owner]
+    });
+    let labels = metadata.labels.get_or_insert_default();
+    labels.insert(MANAGED_LABEL.into(), "true".into());
+    labels.insert(SERVICE_NAME_LABEL.into(), key.service.into());
+}

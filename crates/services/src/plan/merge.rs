@@ -1,0 +1,73 @@
+//! Makes one service of several clusters' exports. Where they differ, the oldest wins.
+
+use std::collections::BTreeSet;
+
+use tombolo_api::{condition::Verdict, mcs::Port, shared::SharedServiceSpec, text};
+
+use super::Offer;
+
+/// Puts the oldest export first, the same in every cluster.
+pub fn sort(offers: &mut [Offer]) {
+    offers.sort_by(|a, b| {
+        (a.service.exported_at, &a.cluster).cmp(&(b.service.exported_at, &b.cluster))
+    });
+}
+
+/// The service that sorted `offers` come to.
+pub fn merged(offers: &[Offer]) -> Option<SharedServiceSpec> {
+    let mut merged = offers.first()?.service.clone();
+    merged.prefer = offers.iter().find_map(|offer| offer.service.prefer.clone());
+    let ports = &mut merged.shape.ports;
+    ports.clear();
+    for port in offers.iter().flat_map(|offer| &offer.service.shape.ports) {
+        if !ports.iter().any(|known| known.name == port.name || same_number(known, port)) {
+            ports.push(port.clone());
+        }
+    }
+    Some(merged)
+}
+
+pub fn same_number(a: &Port, b: &Port) -> bool {
+    (&a.protocol, a.port) == (&b.protocol, b.port)
+}
+
+/// The `Conflict` condition of every export among sorted `offers`.
+pub fn conflict(offers: &[Offer]) -> Verdict {
+    type Differs = fn(&SharedServiceSpec, &SharedServiceSpec) -> bool;
+    const KINDS: [(&str, Differs); 10] = [
+        ("TypeConflict", |a, b| a.shape.kind != b.shape.kind),
+        ("PortConflict", |a, b| {
+            BTreeSet::from_iter(&a.shape.ports) != BTreeSet::from_iter(&b.shape.ports)
+        }),
+        ("SessionAffinityConflict", |a, b| a.shape.session_affinity != b.shape.session_affinity),
+        ("SessionAffinityConfigConflict", |a, b| {
+            a.shape.session_affinity_config != b.shape.session_affinity_config
+        }),
+        ("LabelsConflict", |a, b| a.labels != b.labels),
+        ("AnnotationsConflict", |a, b| a.annotations != b.annotations),
+        ("InternalTrafficPolicyConflict", |a, b| {
+            a.shape.internal_traffic_policy != b.shape.internal_traffic_policy
+        }),
+        ("TrafficDistributionConflict", |a, b| {
+            a.shape.traffic_distribution != b.shape.traffic_distribution
+        }),
+        ("IPFamilyConflict", |a, b| a.shape.ip_families != b.shape.ip_families),
+        ("PreferenceConflict", |a, b| {
+            a.prefer.is_some() && b.prefer.is_some() && a.prefer != b.prefer
+        }),
+    ];
+    let conflicts = KINDS.iter().filter_map(|&(reason, differs)| {
+        let mut pairs = offers.iter().flat_map(|a| offers.iter().map(move |b| (a, b)));
+        let (winner, loser) = pairs.find(|(a, b)| differs(&a.service, &b.service))?;
+        Some((reason, format!("{reason} between {} and {}", winner.cluster, loser.cluster)))
+    });
+    let (reasons, details): (Vec<&str>, Vec<String>) = conflicts.unzip();
+    match reasons.first() {
+        None => Verdict { holds: false, reason: "NoConflicts", message: String::new() },
+        Some(reason) => {
+            let message =
+                format!("{}. The older export wins; make the exports alike", text::list(details));
+            Verdict { holds: true, reason, message }
+        }
+    }
+}

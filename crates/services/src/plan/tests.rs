@@ -1,0 +1,167 @@
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use proptest::{prelude::*, test_runner::RngSeed};
+use serde_json::{Value, from_value, json};
+use tombolo_api::{condition::Verdict, mcs::ServiceExport};
+
+use super::{Offer, export, import, merge};
+use crate::key::Key;
+
+const KEY: Key = Key { service: "web", namespace: "shop" };
+
+fn export(extra: Value) -> ServiceExport {
+    let mut export = json!({ "apiVersion": "multicluster.x-k8s.io/v1alpha1", "kind": "ServiceExport", "metadata": {} });
+    export.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    from_value(export).unwrap()
+}
+
+/// `ports` is like `http:80 :443`. The pod listens on each number plus 8000.
+fn offer_with(
+    cluster: &str,
+    export: &ServiceExport,
+    ports: &str,
+    ready: bool,
+) -> Result<Offer, Verdict> {
+    let ports = |add: i32| -> Vec<Value> {
+        let pairs = ports.split(' ').map(|port| port.split_once(':').unwrap());
+        pairs
+            .map(|(name, port)| json!({ "name": name, "port": port.parse::<i32>().unwrap() + add }))
+            .collect()
+    };
+    let service =
+        from_value(json!({ "spec": { "ports": ports(0), "ipFamilies": ["IPv4"] } })).unwrap();
+    let endpoint = json!({ "addresses": ["10.0.0.1"], "conditions": { "ready": ready } });
+    let slice = json!({ "metadata": { "name": "s" }, "addressType": "IPv4", "ports": ports(8000), "endpoints": [endpoint] });
+    export::offer(KEY, cluster, export, Some(&service), &[Arc::new(from_value(slice).unwrap())])
+}
+
+fn offer(cluster: &str, ports: &str, ready: bool) -> Offer {
+    offer_with(cluster, &export(json!({})), ports, ready).unwrap()
+}
+
+/// Each slice's cluster and ports, as east would write them.
+fn served(offers: &[Offer], preference: &str) -> Vec<String> {
+    let merged = merge::merged(offers).unwrap();
+    let (import, preference) = (import::import(KEY, &merged, None), preference.parse().unwrap());
+    let slices = import::slices(
+        KEY,
+        &merged.shape,
+        &import,
+        offers,
+        &import::preferred(&preference, "east"),
+    );
+    let describe = slices.values().map(|slice| {
+        let ports = slice
+            .ports
+            .iter()
+            .flatten()
+            .map(|p| format!(" {}:{}", p.name.as_ref().unwrap(), p.port.unwrap()));
+        slice.labels()["multicluster.kubernetes.io/source-cluster"].clone()
+            + &ports.collect::<String>()
+    });
+    describe.collect()
+}
+
+#[test]
+fn a_port_reaches_the_clusters_that_have_its_number_under_any_name() {
+    let offers = [
+        offer("east", "http:80", true),
+        offer("north", "web:80", true),
+        offer("west", "http:81 :443", true),
+    ];
+    assert_eq!(
+        served(&offers, "all"),
+        ["east http:8080", "north http:8080", "west tombolo-unnamed:8443"]
+    );
+    assert_eq!(merge::conflict(&offers).reason, "PortConflict");
+}
+
+#[test]
+fn traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_otherwise_to_all() {
+    let offers = |east, west| {
+        [offer("east", ":80", east), offer("north", ":80", true), offer("west", ":80", west)]
+    };
+    assert_eq!(served(&offers(true, true), "local,west"), ["east :8080", "north", "west"]);
+    assert_eq!(served(&offers(false, true), "gone,local,west"), ["east", "north", "west :8080"]);
+    assert_eq!(
+        served(&offers(false, false), "local,west"),
+        ["east :8080", "north :8080", "west :8080"]
+    );
+}
+
+#[test]
+fn a_preference_does_not_cut_off_a_port_that_only_another_cluster_has() {
+    let offers = [offer("east", "a:1", true), offer("west", "a:1 b:2", true)];
+    assert_eq!(served(&offers, "local"), ["east a:8001", "west b:8002"]);
+}
+
+#[test]
+fn preferences_conflict_only_where_two_are_stated() {
+    let preferring = |cluster, text| {
+        let export =
+            export(json!({ "metadata": { "annotations": { "tombolo.dev/prefer": text } } }));
+        offer_with(cluster, &export, ":80", true).unwrap()
+    };
+    let offers = [
+        offer("east", ":80", true),
+        preferring("north", "west"),
+        preferring("south", "no good"),
+        preferring("west", "local"),
+    ];
+    assert_eq!(merge::merged(&offers).unwrap().prefer.unwrap().to_string(), "west");
+    assert!(!merge::conflict(&offers[..3]).holds);
+    assert!(
+        merge::conflict(&offers).message.starts_with("PreferenceConflict between north and west.")
+    );
+}
+
+#[test]
+fn metadata_that_is_malformed_or_would_steer_a_controller_is_refused_by_both_sides() {
+    for (key, value) in [
+        ("a b", ""),
+        ("a", "b c"),
+        ("A.b/c", ""),
+        ("tombolo.dev/managed", "no"),
+        ("work.karmada.io/name", "x"),
+    ] {
+        let labelled = export(json!({ "spec": { "exportedLabels": { key: value } } }));
+        assert_eq!(
+            offer_with("west", &labelled, ":80", true).unwrap_err().reason,
+            "InvalidMetadata"
+        );
+
+        let mut forged = offer("west", ":80", true).service;
+        forged.labels =
+            [(key.into(), value.into()), ("example.com/tier".into(), "web".into())].into();
+        let labels = import::import(KEY, &forged, None).labels().clone();
+        assert_eq!(
+            json!(labels),
+            json!({ "example.com/tier": "web", "tombolo.dev/managed": "true" })
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn in_whatever_order_exports_arrive_the_merged_ports_are_the_same_and_valid(
+        exports in prop::collection::vec((0i64..3, "[a-c]?", 1u16..4), 1..6),
+    ) {
+        let mut offers = Vec::new();
+        for (number, (age, name, port)) in exports.into_iter().enumerate() {
+            offers.push(offer(&format!("c{number}"), &format!("{name}:{port}"), true));
+            offers[number].service.exported_at = age;
+        }
+        let mut reversed: Vec<Offer> = offers.iter().rev().cloned().collect();
+        merge::sort(&mut offers);
+        merge::sort(&mut reversed);
+        prop_assert_eq!(merge::merged(&offers), merge::merged(&reversed));
+        let ports = merge::merged(&offers).unwrap().shape.ports;
+        prop_assert_eq!(&ports[0], &offers[0].service.shape.ports[0]);
+        for (at, port) in ports.iter().enumerate() {
+            prop_assert!(ports[..at].iter().all(|other| other.name != port.name && other.port != port.port));
+        }
+    }
+}
