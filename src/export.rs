@@ -83,9 +83,7 @@ pub async fn export(Export::Service { name, prefer }: Export, target: &Target) -
         apply(&exports, &name, json!({ "metadata": { "annotations": annotations } })).await?;
     }
     until_exported(&exports, &name).await?;
-    say(&format!(
-        "Exported. Each cluster with the namespace {namespace} has it as {name}.{namespace}.svc.{ZONE}"
-    ));
+    say(&format!("Exported. Its name in the set is {name}.{namespace}.svc.{ZONE}"));
     if let Some(dns) = condition::find(conditions, DNS_RESOLVES).filter(|dns| dns.status != "True")
     {
         say(&format!("warning: {}", dns.message));
@@ -123,11 +121,9 @@ async fn until_exported(exports: &Api<ServiceExport>, name: &str) -> Result<()> 
         let message =
             |kind| condition::find(conditions, kind).map(|condition| condition.message.as_str());
         if condition::holds(conditions, READY) {
-            if let Some(conflict) =
-                message(CONFLICT).filter(|_| condition::holds(conditions, CONFLICT))
-            {
-                say(&format!("warning: {conflict}"));
-            }
+            let warnings =
+                [READY, CONFLICT].into_iter().filter_map(message).filter(|text| !text.is_empty());
+            warnings.for_each(|warning| say(&format!("warning: {warning}")));
             return Ok(());
         }
         let is_invalid = message(VALID).is_some() && !condition::holds(conditions, VALID);

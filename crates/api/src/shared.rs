@@ -26,9 +26,9 @@ pub struct SharedServiceSpec {
     pub labels: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
+    /// Plain text, so that a reader can pass over a preference that it does not understand.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<String>")]
-    pub prefer: Option<Preference>,
+    pub prefer: Option<String>,
 }
 
 /// One EndpointSlice of an exported service. Its name is `SERVICE.NAMESPACE.ID`.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::SignedDuration;
-use kube::Client;
+use kube::{Client, ResourceExt};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
@@ -59,7 +59,7 @@ impl Discovery {
             (Some(roster), _) => {
                 let others = roster.others.iter();
                 (
-                    roster.broker.clone(),
+                    Some(roster.broker.clone()),
                     others.map(|m| (m.membership.namespace.clone(), m.name.clone())).collect(),
                 )
             }
@@ -70,7 +70,7 @@ impl Discovery {
                     peers.into_iter().map(|(namespace, peer)| (namespace, peer.name)).collect(),
                 )
             }
-            (None, _) => return Vec::new(),
+            (None, _) => (None, Vec::new()),
         };
         self.note_tunnels(objects);
         let peers = namespaces.into_iter().filter_map(|(namespace, name)| {
@@ -128,7 +128,8 @@ impl Discovery {
     }
 
     fn note_tunnels(&mut self, objects: &Objects) {
-        let gateways = objects.gateways.list();
+        let mut gateways = objects.gateways.list();
+        gateways.retain(|gateway| objects.node(&gateway.name_any()).is_some_and(|node| node.ready));
         let reports = gateways.iter().filter_map(|gateway| {
             let status = gateway.status.as_ref()?;
             Some((status.observed_at.as_ref()?.0, &status.tunnels))

@@ -152,14 +152,14 @@ impl Leader {
             Ok(roster) => self.exchange(cluster, &local, roster, survey, shares_services).await?,
             Err(problem) => problem.clone(),
         };
-        if shares_services {
+        if shares_services && !cluster.member.is_empty() {
             verdicts.extend(self.discovery.run(
                 cluster,
                 &settings.services,
                 roster.as_ref().ok(),
                 &self.objects,
             ));
-        } else {
+        } else if !shares_services {
             self.discovery.retire();
         }
         verdicts.insert(0, (JOINED, joined));

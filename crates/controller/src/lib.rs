@@ -34,10 +34,8 @@ pub async fn run(
     readiness: Readiness,
 ) -> Result<()> {
     let wakeup = Wakeup::default();
-    let dns = match dns {
-        Some((address, ttl)) => Some(dns::Server::start(&client, address, ttl, &wakeup).await?),
-        None => None,
-    };
+    let dns =
+        dns.map(|(address, ttl)| dns::Server::start(&client, address, ttl, &wakeup)).transpose()?;
     let mut candidate = Candidate::new(&client, identity);
     tokio::select! {
         never = candidate.lead_when_elected(|| leader::run(client.clone())) => match never {},

@@ -68,6 +68,10 @@ impl Objects {
             && self.nodes.is_loaded()
     }
 
+    pub fn node(&self, name: &str) -> Option<NodeFacts> {
+        NodeFacts::of(&*self.nodes.get(name)?)
+    }
+
     pub fn node_facts(&self) -> Vec<NodeFacts> {
         self.nodes.list().iter().filter_map(|node| NodeFacts::of(node)).collect()
     }
@@ -153,7 +157,7 @@ impl Objects {
     /// The gateways that have made their keys, as other clusters need to know them.
     pub fn advertised_gateways(&self, cluster: &LocalClusterSpec) -> Vec<Gateway> {
         let advertise = |gateway: &LocalGateway| {
-            let node = NodeFacts::of(&*self.nodes.get(&gateway.node)?)?;
+            let node = self.node(&gateway.node)?;
             let keys = self.gateways.get(&gateway.node)?.status.as_ref()?.public_keys.clone();
             let lanes = (0..SLOTS).zip(keys).map(|(slot, public_key)| {
                 let port = cluster.network.lane_port(slot);

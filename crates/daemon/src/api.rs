@@ -52,6 +52,11 @@ pub async fn apply<K: Object>(api: &Api<K>, name: &str, mut object: Value) -> Re
     applied.map(drop).with_context(|| format!("cannot write {} {name}", K::kind(&())))
 }
 
+/// Signs a patch that is no server-side apply.
+pub fn as_manager() -> PatchParams {
+    PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() }
+}
+
 /// Succeeds if the object is gone already.
 pub async fn delete<K: Object>(
     client: &Client,

@@ -155,7 +155,7 @@ impl<K: Object> Mirror<K> {
     }
 
     pub async fn save_status(&self, object: &K, status: impl Serialize) -> Result<Arc<K>> {
-        let (name, params) = (object.name_any(), PatchParams::default());
+        let (name, params) = (object.name_any(), api::as_manager());
         let version = json!({ "resourceVersion": object.resource_version() });
         let patch = Patch::Merge(json!({ "metadata": version, "status": status }));
         self.write(object, path(object).patch_subresource("status", &name, &params, &patch)?).await

@@ -1,5 +1,6 @@
 //! Makes the cluster's CoreDNS forward `clusterset.local` to Tombolo, and proves that it does.
 
+mod backoff;
 mod corefile;
 mod layout;
 mod proof;
@@ -27,7 +28,10 @@ use tombolo_daemon::{
     api::{self, apply, bounded},
 };
 
-use self::layout::{CONFIG_MAPS, Edit, Maps};
+use self::{
+    backoff::Backoff,
+    layout::{CONFIG_MAPS, Edit, Maps},
+};
 use crate::{Board, Context, key};
 
 const NAMESPACE: &str = "kube-system";
@@ -35,14 +39,6 @@ const LEFT_ALONE: &str = "LeftAlone";
 const REVERTED: &str = "Reverted";
 /// The kubelet hands over a changed ConfigMap within 90 s, and CoreDNS looks within 45 s more.
 const RELOAD: Duration = Duration::from_secs(150);
-
-/// Waits longer before each new edit, so that a fight with another controller stays quiet.
-#[derive(Default)]
-struct Backoff {
-    edits: u32,
-    last: Option<Instant>,
-    is_holding_back: bool,
-}
 
 pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, board: Board) {
     loop {
@@ -80,7 +76,7 @@ async fn keep(client: &Client, configure: bool, board: &Board) -> Infallible {
             false => Verdict::good(LEFT_ALONE, ""),
         };
         let answer = proof::ask_cluster_dns().await;
-        patience_starts = patience_starts.max(backoff.last.unwrap_or(patience_starts));
+        patience_starts = patience_starts.max(backoff.last_edit().unwrap_or(patience_starts));
         let may_be_reloading = configure && configured.holds && patience_starts.elapsed() < RELOAD;
         let (configured, resolves) = conclude(configured, answer, may_be_reloading, server);
         is_settled = resolves.holds && configured.holds && !backoff.is_holding_back;
@@ -106,16 +102,15 @@ pub async fn unwire(client: &Client) -> Result<()> {
 
 async fn wire(client: &Client, maps: &Maps, server: IpAddr, backoff: &mut Backoff) -> Verdict {
     let (edits, verdict) = layout::wire(maps, server);
-    backoff.is_holding_back = !edits.is_empty() && !backoff.allows_edit(Instant::now());
-    if !backoff.is_holding_back {
+    if backoff.allows_attempt(!edits.is_empty(), Instant::now()) {
+        let mut outcome = Ok(());
         for edit in edits {
-            if let Err(error) = write(client, maps, edit).await {
-                return Verdict::bad(
-                    "Failed",
-                    format!("cannot edit CoreDNS's ConfigMap: {}", api::describe(&error)),
-                );
-            }
+            outcome = outcome.and(write(client, maps, edit).await);
         }
+        backoff.note(outcome.map_err(|error| api::describe(&error)), Instant::now());
+    }
+    if let Some(cause) = &backoff.failure {
+        return Verdict::bad("Failed", format!("cannot edit CoreDNS's ConfigMap: {cause}"));
     }
     if verdict.holds && backoff.is_fighting(Instant::now()) {
         let message = "something keeps reverting Tombolo's edit of CoreDNS's ConfigMap. Pin the value \
@@ -185,43 +180,4 @@ async fn server_address(client: &Client) -> Result<IpAddr> {
 
 fn config_maps(client: &Client) -> Api<ConfigMap> {
     Api::namespaced(client.clone(), NAMESPACE)
-}
-
-impl Backoff {
-    const LONGEST: Duration = Duration::from_secs(256);
-
-    fn allows_edit(&mut self, now: Instant) -> bool {
-        let since = self.last.map_or(Duration::MAX, |last| now - last);
-        if since > 2 * Self::LONGEST {
-            self.edits = 0;
-        }
-        let is_due = since >= Duration::from_secs(1 << self.edits.min(16)).min(Self::LONGEST);
-        if is_due {
-            (self.edits, self.last) = (self.edits + 1, Some(now));
-        }
-        is_due
-    }
-
-    fn is_fighting(&self, now: Instant) -> bool {
-        self.edits > 3 && self.last.is_some_and(|last| now - last <= 2 * Self::LONGEST)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn edits_come_ever_more_slowly_and_a_long_peace_is_forgiven() {
-        let (mut backoff, start) = (Backoff::default(), Instant::now());
-        let at = |second| start + Duration::from_secs(second);
-        let edits = Vec::from_iter((0..800).filter(|second| backoff.allows_edit(at(*second))));
-        assert_eq!(edits, [0, 2, 6, 14, 30, 62, 126, 254, 510, 766]);
-        assert!(backoff.is_fighting(at(800)) && !backoff.is_fighting(at(1300)));
-        assert!(
-            backoff.allows_edit(at(1300))
-                && backoff.allows_edit(at(1302))
-                && !backoff.is_fighting(at(1302))
-        );
-    }
 }

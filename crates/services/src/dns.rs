@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tombolo_api::{mcs::ServiceImport, names::MANAGED_LABEL};
-use tombolo_daemon::{Grouping, Mirror, Task, Wakeup};
+use tombolo_daemon::{Grouping, Mirror, Wakeup};
 
 pub(crate) use self::zone::NAME_SERVER;
 use self::{reply::Transport, zone::Imports};
@@ -25,7 +25,6 @@ use crate::key::{self, HEADLESS_LABEL};
 
 pub struct Server {
     mirrors: Arc<Mirrors>,
-    _tasks: [Task; 2],
 }
 
 struct Mirrors {
@@ -39,14 +38,7 @@ const IDLE_CONNECTION: Duration = Duration::from_secs(10);
 
 impl Server {
     /// `wakeup` is told when [`Self::is_ready`] may have changed.
-    pub async fn start(
-        client: &Client,
-        address: SocketAddr,
-        ttl: u32,
-        wakeup: &Wakeup,
-    ) -> Result<Self> {
-        let bound = tokio::try_join!(UdpSocket::bind(address), TcpListener::bind(address));
-        let (udp, tcp) = bound.with_context(|| format!("cannot serve DNS on {address}"))?;
+    pub fn start(client: &Client, address: SocketAddr, ttl: u32, wakeup: &Wakeup) -> Result<Self> {
         let grouping = |labels| Grouping { client, labels, queues: &[], loaded: wakeup };
         let headless = format!("{MANAGED_LABEL},{HEADLESS_LABEL}");
         let mirrors = Arc::new(Mirrors {
@@ -54,11 +46,9 @@ impl Server {
             headless_slices: grouping(&headless).mirror(key::of_derived),
             ttl,
         });
-        let tasks = [
-            Task::spawn(serve_udp(udp, mirrors.clone())),
-            Task::spawn(serve_tcp(tcp, mirrors.clone())),
-        ];
-        Ok(Self { mirrors, _tasks: tasks })
+        serve_on_own_thread(address, mirrors.clone())
+            .with_context(|| format!("cannot serve DNS on {address}"))?;
+        Ok(Self { mirrors })
     }
 
     /// Whether it knows all that there is to know. Without the CRDs, that is nothing.
@@ -79,6 +69,20 @@ impl Imports for Mirrors {
     fn slices(&self, key: &str) -> Vec<Arc<EndpointSlice>> {
         self.headless_slices.group(key)
     }
+}
+
+/// Queries and the leader's work must not wait for each other. It runs until the process ends.
+fn serve_on_own_thread(address: SocketAddr, mirrors: Arc<Mirrors>) -> io::Result<()> {
+    let (udp, tcp) = (std::net::UdpSocket::bind(address)?, std::net::TcpListener::bind(address)?);
+    udp.set_nonblocking(true)?;
+    tcp.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (udp, tcp) = {
+        let _inside = runtime.enter();
+        (UdpSocket::from_std(udp)?, TcpListener::from_std(tcp)?)
+    };
+    let serve = async { tokio::join!(serve_udp(udp, mirrors.clone()), serve_tcp(tcp, mirrors)) };
+    std::thread::Builder::new().name("dns".into()).spawn(move || runtime.block_on(serve)).map(drop)
 }
 
 async fn serve_udp(socket: UdpSocket, mirrors: Arc<Mirrors>) {

@@ -1,49 +1,82 @@
 //! Puts this cluster's export of one service on the broker, and reports on it.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use kube::{ResourceExt, core::object::HasSpec};
 use tombolo_api::{
-    condition::{self, READY, Verdict},
-    local::Conditions,
-    mcs::{CONFLICT, ServiceExport, VALID},
+    condition::{READY, Verdict},
+    mcs::{CONFLICT, VALID},
     names::PREFER_ANNOTATION,
     shared::{SharedService, SharedSlice},
 };
-use tombolo_daemon::{Mirror, Object, api};
+use tombolo_daemon::{Mirror, Object, api, lock};
 
 use crate::{
     key::Key,
     plan::{Offer, export, merge},
-    watches::View,
+    watches::{Remote, View},
 };
 
-pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
+/// Counts recent status writes by service. Another controller may be undoing each of them.
+#[derive(Default)]
+pub struct Reports(Mutex<(BTreeMap<String, u32>, Option<Instant>)>);
+
+const MOST_REPORTS: u32 = 20;
+const REPORTS_PERIOD: Duration = Duration::from_secs(60);
+
+pub async fn reconcile(key: Key<'_>, view: &View, reports: &Reports) -> Result<()> {
+    let Some(remote) = &view.remote else { return Ok(()) };
     let (export, offer) = view.own_export(key).unzip();
-    let published = publish(key, view, offer.as_ref().and_then(|offer| offer.as_ref().ok())).await;
+    let published =
+        publish(key, remote, offer.as_ref().and_then(|offer| offer.as_ref().ok())).await;
     let Some((export, offer)) = export.zip(offer) else { return published };
 
-    let (valid, ready) = match (&offer, &published) {
-        (Err(invalid), _) => (invalid.clone(), Verdict::bad("Failed", &invalid.message)),
-        (Ok(_), Ok(())) => (Verdict::good(VALID, ""), Verdict::good("Exported", "")),
-        (Ok(_), Err(error)) => {
-            let message = format!("the broker lacks the latest changes: {}", api::describe(error));
-            (Verdict::good(VALID, ""), Verdict::bad("Pending", message))
+    let ready = match (&offer, &published) {
+        (Err(invalid), _) => Verdict::bad("Failed", &invalid.message),
+        (Ok(_), Err(error)) => Verdict::bad(
+            "Pending",
+            format!("the broker lacks the latest changes: {}", api::describe(error)),
+        ),
+        (Ok(_), Ok(())) => {
+            let note = view.obstacle(key).map(|why| {
+                format!("this cluster does not import it, nor would another like it: {why}")
+            });
+            Verdict::good("Exported", note.unwrap_or_default())
         }
     };
-    let offers = offer.map(|own| view.offers(key, Some(own))).unwrap_or_default();
+    let valid = offer.as_ref().map_or_else(Verdict::clone, |_| Verdict::good(VALID, ""));
+    let offers = offer.ok().and_then(|own| view.offers(key, Some(own))).unwrap_or_default();
     let mut verdicts = vec![(VALID, valid), (READY, ready), (CONFLICT, merge::conflict(&offers))];
     if let Err(error) = export::preference(&export) {
         verdicts.push((PREFER_ANNOTATION, Verdict::bad("Ignored", error.to_string())));
     }
-    report(view, &export, &verdicts).await.and(published)
+    if let Some(status) = export::status(&export, &verdicts, Timestamp::now()) {
+        ensure!(reports.allow(key), "another controller keeps changing the export's status");
+        view.local.exports.save_status(&export, status).await?;
+    }
+    published
+}
+
+impl Reports {
+    fn allow(&self, key: Key) -> bool {
+        let (counts, since) = &mut *lock(&self.0);
+        if since.is_none_or(|since| since.elapsed() > REPORTS_PERIOD) {
+            (*counts, *since) = (BTreeMap::new(), Some(Instant::now()));
+        }
+        let count = counts.entry(key.to_string()).or_default();
+        *count += 1;
+        *count <= MOST_REPORTS
+    }
 }
 
 /// Endpoints come before their service and go after it, so that an import is never born empty.
-async fn publish(key: Key<'_>, view: &View, offer: Option<&Offer>) -> Result<()> {
-    let remote = &view.remote;
+async fn publish(key: Key<'_>, remote: &Remote, offer: Option<&Offer>) -> Result<()> {
     let service = offer.map(|offer| (key.to_string(), offer.service.clone())).into_iter().collect();
     let mut slices = offer.map(|offer| offer.slices.clone()).unwrap_or_default();
     slices
@@ -75,16 +108,4 @@ where
     let mut own = mirror.group(&key.to_string());
     own.retain(|object| object.namespace().as_deref() == Some(namespace));
     mirror.sync_specs(namespace, own, wanted, new).await
-}
-
-async fn report(view: &View, export: &ServiceExport, verdicts: &[(&str, Verdict)]) -> Result<()> {
-    let old = Conditions::of(&export.status);
-    let mut conditions = condition::updated(old, verdicts, Timestamp::now());
-    for condition in &mut conditions {
-        condition.observed_generation = export.metadata.generation;
-    }
-    if conditions != old {
-        view.local.exports.save_status(export, Conditions { conditions }).await?;
-    }
-    Ok(())
 }

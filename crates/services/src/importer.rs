@@ -8,7 +8,9 @@ use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::ResourceExt;
 use tombolo_api::{
     condition::{self, READY, Verdict},
-    mcs::{ClusterStatus, ImportType, ServiceImport, ServiceImportStatus, Shape},
+    mcs::{
+        ClusterStatus, ImportType, SOURCE_CLUSTER_LABEL, ServiceImport, ServiceImportStatus, Shape,
+    },
 };
 use tombolo_daemon::{Mirror, Object, api};
 
@@ -19,25 +21,29 @@ use crate::{
 };
 
 pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
-    let (local, settings) = (&*view.local, &view.context.settings);
+    let local = &*view.local;
     let present = local.imports.group(&key.to_string()).pop();
-    let is_ours =
-        present.as_deref().is_none_or(|import| key::is_ours(import) && !is_foreign(import));
-    let is_welcome = local.has_namespace(key.namespace)
-        && !settings.import.exclude_namespaces.iter().any(|excluded| excluded == key.namespace);
-    let offers = view.offers(key, view.own_export(key).and_then(|(_, offer)| offer.ok()));
-    let Some(merged) = merge::merged(&offers).filter(|_| is_ours && is_welcome) else {
-        return remove(key, local, present.filter(|_| is_ours)).await;
+    let present = present.filter(|import| key::is_ours(&**import) && !is_foreign(&**import));
+    let own = view.own_export(key).and_then(|(_, offer)| offer.ok());
+    let Some(offers) = view.offers(key, own.clone()) else {
+        return follow_own_endpoints(key, view, present, own).await;
+    };
+    let is_welcome = local.has_namespace(key.namespace) && view.obstacle(key).is_none();
+    let Some(merged) = merge::merged(&offers).filter(|_| is_welcome) else {
+        return remove(key, local, present).await;
     };
 
     let import =
         save(&local.imports, import::import(key, &merged, present.as_deref()), present).await?;
-    let preferred =
-        import::preferred(merged.prefer.as_ref().unwrap_or(&settings.prefer), &view.context.member);
+    let stated = merged.prefer.as_ref().and_then(|text| text.parse().ok());
+    let preferred = import::preferred(
+        stated.as_ref().unwrap_or(&view.context.settings.prefer),
+        &view.context.member,
+    );
     let slices = import::slices(key, &merged.shape, &import, &offers, &preferred);
     // Endpoints first: kube-proxy refuses connections to a Service that has none.
     let derived = async {
-        sync_slices(key, local, slices).await?;
+        sync_slices(local, ours(&local.slices, key), slices).await?;
         derive_service(key, local, &merged.shape, &import).await
     };
     let (import, outcome) = match derived.await {
@@ -50,6 +56,23 @@ pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
         Err(error) => (import, Err(error)),
     };
     report(local, &import, &offers, &outcome).await.and(outcome)
+}
+
+/// A leader that has not seen the broker holds all else, but must not keep dead local pods in use.
+async fn follow_own_endpoints(
+    key: Key<'_>,
+    view: &View,
+    import: Option<Arc<ServiceImport>>,
+    own: Option<Offer>,
+) -> Result<()> {
+    let Some(import) = import else { return Ok(()) };
+    let mut present = ours(&view.local.slices, key);
+    present.retain(|slice| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(&view.context.member));
+    let mut wanted = import::slices(key, &import.spec.shape, &import, own.as_slice(), &[]);
+    let another_is_preferred =
+        !present.is_empty() && present.iter().all(|s| s.ports.iter().all(Vec::is_empty));
+    wanted.values_mut().filter(|_| another_is_preferred).for_each(|slice| slice.ports = None);
+    sync_slices(&view.local, present, wanted).await
 }
 
 async fn derive_service(
@@ -78,12 +101,11 @@ async fn derive_service(
 }
 
 async fn sync_slices(
-    key: Key<'_>,
     local: &Local,
+    present: Vec<Arc<EndpointSlice>>,
     wanted: BTreeMap<String, EndpointSlice>,
 ) -> Result<()> {
-    let mut present: BTreeMap<_, _> =
-        ours(&local.slices, key).into_iter().map(|s| (s.name_any(), s)).collect();
+    let mut present: BTreeMap<_, _> = present.into_iter().map(|s| (s.name_any(), s)).collect();
     // When traffic moves to another cluster, that one gains the ports before this one loses them.
     let mut wanted: Vec<EndpointSlice> = wanted.into_values().collect();
     wanted.sort_by_key(|slice| slice.ports.is_none());
@@ -140,7 +162,7 @@ async fn remove(key: Key<'_>, local: &Local, import: Option<Arc<ServiceImport>>)
     for service in ours(&local.services, key) {
         local.services.delete(&service).await?;
     }
-    sync_slices(key, local, BTreeMap::new()).await
+    sync_slices(local, ours(&local.slices, key), BTreeMap::new()).await
 }
 
 fn ours<K: Object>(mirror: &Mirror<K>, key: Key) -> Vec<Arc<K>> {

@@ -46,7 +46,8 @@ pub struct Context {
     pub member: String,
     pub cluster_set: String,
     pub settings: ServiceSettings,
-    pub broker: Broker,
+    /// Absent until the broker has answered once.
+    pub broker: Option<Broker>,
     /// By their namespaces on the broker.
     pub peers: BTreeMap<String, Peer>,
 }

@@ -2,13 +2,16 @@
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams},
+    api::{DeleteParams, ListParams, ObjectList, Patch},
 };
+use serde_json::json;
 use tombolo_api::{
-    mcs::{ClusterProperty, ServiceImport},
+    condition::{READY, Verdict},
+    mcs::{ClusterProperty, ServiceExport, ServiceImport},
     names::MANAGED_LABEL,
     shared::{SharedService, SharedSlice},
 };
@@ -17,7 +20,7 @@ use tombolo_daemon::{
     api::{self, bounded, found},
 };
 
-use crate::{Broker, coredns, is_foreign};
+use crate::{Broker, coredns, is_foreign, plan::export};
 
 /// In this cluster. Exports are the user's, and stay.
 pub async fn retire(client: &Client) -> Result<()> {
@@ -28,7 +31,38 @@ pub async fn retire(client: &Client) -> Result<()> {
         | delete_ours::<EndpointSlice>(client).await?
         | delete_ours::<ClusterProperty>(client).await?
     {}
+    mark_exports(client).await
+}
+
+async fn mark_exports(client: &Client) -> Result<()> {
+    let exports = visible(
+        bounded(Api::<ServiceExport>::all(client.clone()).list(&ListParams::default())).await,
+    )?;
+    let verdicts =
+        [(READY, Verdict::bad("Pending", "Tombolo's service discovery is off in this cluster"))];
+    let was_ours = |export: &ServiceExport| {
+        let mut writers =
+            export.managed_fields().iter().filter(|entry| entry.subresource.is_some());
+        writers.any(|entry| entry.manager.as_deref() == Some(api::MANAGER))
+    };
+    for export in exports.into_iter().filter(was_ours) {
+        let Some(status) = export::status(&export, &verdicts, Timestamp::now()) else { continue };
+        let exports = Api::<ServiceExport>::namespaced(
+            client.clone(),
+            &export.namespace().unwrap_or_default(),
+        );
+        let (name, patch) = (export.name_any(), Patch::Merge(json!({ "status": status })));
+        found(bounded(exports.patch_status(&name, &api::as_manager(), &patch)).await)?;
+    }
     Ok(())
+}
+
+/// Without the kind, or the right to it, nothing can have been made.
+fn visible<K: Clone>(listed: kube::Result<ObjectList<K>>) -> Result<Vec<K>> {
+    match listed {
+        Err(error) if matches!(api::status_code(&error), Some(403 | 404)) => Ok(Vec::new()),
+        listed => Ok(listed?.items),
+    }
 }
 
 /// On the broker.
@@ -47,11 +81,7 @@ pub async fn withdraw(Broker { client, namespace }: &Broker) -> Result<()> {
 /// Says whether there was anything to delete.
 async fn delete_ours<K: Object>(client: &Client) -> Result<bool> {
     let ours = ListParams::default().labels(MANAGED_LABEL);
-    let mut objects = match bounded(Api::<K>::all(client.clone()).list_metadata(&ours)).await {
-        // Without the kind, or the right to it, nothing can have been made.
-        Err(error) if matches!(api::status_code(&error), Some(403 | 404)) => return Ok(false),
-        listed => listed?.items,
-    };
+    let mut objects = visible(bounded(Api::<K>::all(client.clone()).list_metadata(&ours)).await)?;
     objects.retain(|object| object.metadata.deletion_timestamp.is_none() && !is_foreign(object));
     let targets: Vec<_> =
         objects.iter().map(|object| (object.namespace(), object.name_any())).collect();

@@ -45,7 +45,7 @@ pub struct View {
     pub context: Arc<Context>,
     pub local: Arc<Local>,
     /// The broker as last seen. It outlives the session, so local changes go on without it.
-    pub remote: Arc<Remote>,
+    pub remote: Option<Arc<Remote>>,
 }
 
 pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
@@ -55,32 +55,34 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
     let local = Arc::new(Local::watch(&client, &queues, &wakeup));
     let current: Mutex<Option<View>> = Mutex::default();
     let view = || lock(&current).clone();
+    let reports = &exporter::Reports::default();
 
     let follow = async {
-        let mut newest = Arc::new(Remote::watch(&contexts.borrow().broker, &queues, &wakeup));
-        let mut namespaces = BTreeSet::new();
+        let (mut newest, mut namespaces) = (None::<Arc<Remote>>, BTreeSet::new());
         loop {
             let context = contexts.borrow_and_update().clone();
-            if newest.broker != context.broker {
-                newest = Arc::new(Remote::watch(&context.broker, &queues, &wakeup));
+            if newest.as_ref().map(|remote| &remote.broker) != context.broker.as_ref() {
+                newest = context
+                    .broker
+                    .as_ref()
+                    .map(|broker| Remote::watch(broker, &queues, &wakeup).into());
             }
-            let before = view();
-            let remote = Some(&newest)
-                .filter(|remote| remote.is_loaded())
-                .or(before.as_ref().map(|v| &v.remote));
-            if let Some(remote) = remote.filter(|_| local.is_loaded()) {
-                let now = View { context, local: local.clone(), remote: remote.clone() };
+            if local.is_loaded() {
+                let before = view();
+                let loaded = newest.clone().filter(|remote| remote.is_loaded());
+                let remote = loaded.or_else(|| before.as_ref()?.remote.clone());
+                let now = View { context, local: local.clone(), remote };
+                let everything = before
+                    .is_none_or(|old| old.context != now.context || old.broker() != now.broker());
                 let old_namespaces = std::mem::replace(&mut namespaces, local.namespace_names());
-                let is_new = |key: &String| {
-                    Key::parse(key).is_some_and(|key| {
-                        namespaces.contains(key.namespace)
-                            && !old_namespaces.contains(key.namespace)
-                    })
+                let is_new = |key: Key| {
+                    namespaces.contains(key.namespace) && !old_namespaces.contains(key.namespace)
                 };
-                let everything = before.is_none_or(|old| {
-                    old.context != now.context || !Arc::ptr_eq(&old.remote, &now.remote)
-                });
-                for key in now.keys().into_iter().filter(|key| everything || is_new(key)) {
+                for key in now
+                    .keys()
+                    .into_iter()
+                    .filter(|key| everything || Key::parse(key).is_some_and(is_new))
+                {
                     queues.iter().for_each(|queue| queue.add(key.clone()));
                 }
                 *lock(&current) = Some(now);
@@ -96,7 +98,7 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
         follow,
         queues[0].serve(|key| async move {
             let Some((view, key)) = view().zip(Key::parse(&key)) else { return Ok(()) };
-            exporter::reconcile(key, &view).await
+            exporter::reconcile(key, &view, reports).await
         }),
         queues[1].serve(|key| async move {
             let Some((view, key)) = view().zip(Key::parse(&key)) else { return Ok(()) };
@@ -120,12 +122,11 @@ impl View {
         Some((export, offer))
     }
 
-    /// Every cluster's offer, the oldest first.
-    pub fn offers(&self, key: Key, own: Option<Offer>) -> Vec<Offer> {
-        let group = key.to_string();
-        let slices = self.remote.slices.group(&group);
-        let services =
-            self.remote.services.group(&group).into_iter().filter(|s| s.name_any() == group);
+    /// Every cluster's offer, the oldest first, once the broker has been seen.
+    pub fn offers(&self, key: Key, own: Option<Offer>) -> Option<Vec<Offer>> {
+        let (group, shared) = (key.to_string(), self.remote.as_ref()?);
+        let slices = shared.slices.group(&group);
+        let services = shared.services.group(&group).into_iter().filter(|s| s.name_any() == group);
         let remote = services.filter_map(|service| {
             let peer = self.context.peers.get(service.metadata.namespace.as_ref()?)?;
             let own_slices = slices
@@ -147,21 +148,42 @@ impl View {
         });
         let mut offers: Vec<Offer> = remote.chain(own).collect();
         merge::sort(&mut offers);
-        offers
+        Some(offers)
+    }
+
+    /// Why this cluster makes no import of a service, whoever exports it.
+    pub fn obstacle(&self, key: Key) -> Option<&'static str> {
+        let import = self.local.imports.group(&key.to_string()).pop();
+        if import.is_some_and(|import| !key::is_ours(&*import) || export::is_foreign(&*import)) {
+            return Some("its ServiceImport here is someone else's");
+        }
+        let excluded = &self.context.settings.import.exclude_namespaces;
+        excluded
+            .iter()
+            .any(|name| name == key.namespace)
+            .then_some("its namespace is in services.import.excludeNamespaces")
+    }
+
+    fn broker(&self) -> Option<&Broker> {
+        self.remote.as_ref().map(|remote| &remote.broker)
     }
 
     fn keys(&self) -> BTreeSet<String> {
-        let (local, remote) = (&self.local, &self.remote);
+        let local = &self.local;
         let derived =
             local.services.list().into_iter().filter_map(|service| key::of_derived(&*service));
         let slices = local.slices.list().into_iter().filter_map(|slice| key::of_derived(&*slice));
-        let groups = [
-            local.exports.groups(),
-            local.imports.groups(),
-            remote.services.groups(),
-            remote.slices.groups(),
-        ];
-        groups.into_iter().flatten().chain(derived).chain(slices).collect()
+        let shared = self
+            .remote
+            .iter()
+            .flat_map(|remote| [remote.services.groups(), remote.slices.groups()]);
+        [local.exports.groups(), local.imports.groups()]
+            .into_iter()
+            .chain(shared)
+            .flatten()
+            .chain(derived)
+            .chain(slices)
+            .collect()
     }
 }
 

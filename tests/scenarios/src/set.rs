@@ -1,8 +1,10 @@
 //! A lab with Tombolo's image, and the commands that a user would run on it.
 
 use std::{
+    collections::{BTreeMap, btree_map::Entry},
     net::Ipv4Addr,
     process::{Command, Stdio},
+    sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +19,7 @@ pub struct Set {
     pub lab: Lab,
     /// The cluster whose API server is the broker.
     pub broker: &'static str,
+    pods: Mutex<BTreeMap<(String, usize), Pod>>,
 }
 
 impl Set {
@@ -25,7 +28,7 @@ impl Set {
         ensure!(image.exists(), "there is no image: run scripts/image");
         let lab = Lab::start(clusters)?;
         lab.load_image(image)?;
-        Ok(Self { lab, broker })
+        Ok(Self { lab, broker, pods: Mutex::default() })
     }
 
     pub fn cluster(&self, name: &str) -> &Cluster {
@@ -123,11 +126,18 @@ impl Set {
 
     /// The pod `web-NODE` on that node. It is started on first use.
     pub fn pod(&self, cluster: &str, node: usize) -> Result<Pod> {
-        let name = format!("web-{node}");
-        match self.kubectl(cluster, &format!("get pod {name}")) {
-            Ok(_) => self.cluster(cluster).pod(&name),
-            Err(_) => self.cluster(cluster).web_pod(&name, node),
+        let mut pods = self.pods.lock().unwrap_or_else(PoisonError::into_inner);
+        match pods.entry((cluster.to_owned(), node)) {
+            Entry::Occupied(known) => Ok(known.get().clone()),
+            Entry::Vacant(place) => Ok(place
+                .insert(self.cluster(cluster).web_pod(&format!("web-{node}"), node)?)
+                .clone()),
         }
+    }
+
+    /// After a reboot, pods have new containers and addresses.
+    pub fn forget_pods(&self) {
+        self.pods.lock().unwrap_or_else(PoisonError::into_inner).clear();
     }
 
     /// A node's address on Tombolo's devices.

@@ -10,7 +10,7 @@ pub struct Corefile {
     pub listener: Listener,
     /// What it imports between its server blocks.
     pub imports: Vec<String>,
-    /// Whether it has a block for `clusterset.local`.
+    /// Whether it serves `clusterset.local` already.
     pub serves_zone: bool,
 }
 
@@ -68,8 +68,13 @@ impl Corefile {
                         keys.push(word.clone());
                         keys_line = number;
                     }
-                    ("kubernetes", 1, Some(server)) if starts_directive => {
-                        server.has_kubernetes = true
+                    // These plugins can serve the zone from within another block.
+                    (plugin @ ("kubernetes" | "multicluster"), 1.., Some(server))
+                        if starts_directive =>
+                    {
+                        server.has_kubernetes |= plugin == "kubernetes";
+                        corefile.serves_zone |=
+                            words.iter().any(|word| word.trim_end_matches('.') == ZONE);
                     }
                     ("bind", 1, Some(server)) if starts_directive => {
                         server.bind.extend(
@@ -90,7 +95,7 @@ impl Corefile {
         if !keys.is_empty() {
             return Err(Unreadable::Stray(keys_line));
         }
-        corefile.serves_zone = servers.iter().any(|server| server.port_for(ZONE).is_some());
+        corefile.serves_zone |= servers.iter().any(|server| server.port_for(ZONE).is_some());
         let main = servers.iter().max_by_key(|s| {
             (s.has_kubernetes, s.port_for("cluster.local").is_some(), s.port_for("").is_some())
         });
@@ -258,11 +263,13 @@ mod tests {
             "dns://ClusterSet.local.:53",
             "a.org clusterset.local",
             "a.org,clusterset.local",
+            ". {\n multicluster clusterset.local\n}\na.org",
+            ". {\n kubernetes cluster.local clusterset.local\n}\na.org",
         ] {
             assert!(Corefile::parse(&format!("{key} {{\n}}")).unwrap().serves_zone, "{key}");
         }
         assert!(
-            !Corefile::parse("# clusterset.local\n. {\n kubernetes clusterset.local\n}")
+            !Corefile::parse("# clusterset.local\n. {\n kubernetes cluster.local\n}")
                 .unwrap()
                 .serves_zone
         );

@@ -7,9 +7,9 @@ use tombolo_api::{condition::Verdict, mcs::ZONE};
 
 use super::corefile::{self, Corefile};
 
-/// kubeadm, k3s and AKS; RKE2; NodeLocal DNSCache; and what k3s and AKS import.
-pub const CONFIG_MAPS: [&str; 4] =
-    ["coredns", "rke2-coredns-rke2-coredns", "node-local-dns", CUSTOM];
+/// kubeadm, k3s and AKS; RKE2; NodeLocal DNSCache under two names; and what k3s and AKS import.
+pub const CONFIG_MAPS: [&str; 5] =
+    ["coredns", "rke2-coredns-rke2-coredns", "node-local-dns", "nodelocaldns", CUSTOM];
 const CUSTOM: &str = "coredns-custom";
 const CUSTOM_KEY: &str = "tombolo.server";
 const COREFILE: &str = "Corefile";
@@ -70,23 +70,23 @@ fn wire_one(
     // These distributions put their Corefile back, and offer a second ConfigMap instead.
     let uses_custom =
         map == "coredns" && parsed.imports.iter().any(|i| i.ends_with("custom/*.server"));
-    let imported = maps
-        .get(CUSTOM)
-        .filter(|_| uses_custom)
-        .into_iter()
-        .flat_map(|custom| custom.data.iter().flatten());
-    let mut imported = imported.filter(|(key, _)| key.ends_with(".server") && *key != CUSTOM_KEY);
+    let imported = maps.get(CUSTOM).filter(|_| uses_custom).and_then(|custom| custom.data.as_ref());
+    let mut imported =
+        imported.into_iter().flatten().filter(|(key, _)| *key != CUSTOM_KEY).map(|(key, text)| {
+            // An override is imported into a server block.
+            if key.ends_with(".override") { format!(". {{\n{text}\n}}") } else { text.clone() }
+        });
     let is_taken = parsed.serves_zone
-        || imported.any(|(_, text)| Corefile::parse(text).is_ok_and(|p| p.serves_zone));
+        || imported.any(|text| Corefile::parse(&text).is_ok_and(|p| p.serves_zone));
 
-    // CoreDNS refuses to start with two blocks for one zone.
+    // CoreDNS refuses to start with two blocks for one zone, and ours would hide another's names.
     let edit = |map, key, text| Edit { map, key, text };
     let block = (!is_taken).then(|| corefile::block(&parsed.listener, server));
     if is_taken && text == own_text && (!uses_custom || value(maps, CUSTOM, CUSTOM_KEY).is_none()) {
-        return Err(format!("it has a block for {ZONE} already"));
+        return Err(format!("it serves {ZONE} already"));
     }
     Ok(match block {
-        Some(_) | None if uses_custom => {
+        _ if uses_custom => {
             vec![edit(map, COREFILE, Some(own_text)), edit(CUSTOM, CUSTOM_KEY, block)]
         }
         Some(block) => vec![edit(map, COREFILE, Some(corefile::with_block(text, &block)))],

@@ -6,7 +6,7 @@ use hickory_proto::{
     serialize::binary::{BinEncodable, BinEncoder},
 };
 
-use super::zone::{self, Imports, Lookup};
+use super::zone::{self, Asked, Imports, Lookup};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -16,19 +16,20 @@ pub enum Transport {
 
 /// The most that passes any path unfragmented.
 const MAX_DATAGRAM: u16 = 1232;
+const SMALLEST_RECORD: u16 = 16;
 
 /// Nothing for what is not a query: answering it could start a loop.
 pub fn to(query: &[u8], transport: Transport, imports: &impl Imports, ttl: u32) -> Option<Vec<u8>> {
     let query =
         Message::from_vec(query).ok().filter(|m| m.metadata.message_type == MessageType::Query)?;
+    let limit =
+        if transport == Transport::Udp { query.max_payload().min(MAX_DATAGRAM) } else { u16::MAX };
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata = Metadata::response_from_request(&query.metadata);
-    reply.metadata.response_code = answer(&query, &mut reply, imports, ttl);
+    reply.metadata.response_code = answer(&query, &mut reply, limit, imports, ttl);
     if query.edns.is_some() {
         reply.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM);
     }
-    let limit =
-        if transport == Transport::Udp { query.max_payload().min(MAX_DATAGRAM) } else { u16::MAX };
     reply.queries = query.queries;
 
     let mut bytes = Vec::with_capacity(512);
@@ -39,7 +40,13 @@ pub fn to(query: &[u8], transport: Transport, imports: &impl Imports, ttl: u32) 
     Some(bytes)
 }
 
-fn answer(query: &Message, reply: &mut Message, imports: &impl Imports, ttl: u32) -> ResponseCode {
+fn answer(
+    query: &Message,
+    reply: &mut Message,
+    limit: u16,
+    imports: &impl Imports,
+    ttl: u32,
+) -> ResponseCode {
     let [question] = &query.queries[..] else { return ResponseCode::FormErr };
     if query.version() > 0 {
         return ResponseCode::BADVERS;
@@ -49,7 +56,8 @@ fn answer(query: &Message, reply: &mut Message, imports: &impl Imports, ttl: u32
     {
         return ResponseCode::NotImp;
     }
-    let (records, code) = match zone::look_up(&question.name, question.query_type, imports, ttl) {
+    let asked = Asked { kind: question.query_type, most: usize::from(limit / SMALLEST_RECORD) + 1 };
+    let (records, code) = match zone::look_up(&question.name, asked, imports, ttl) {
         _ if question.query_class != DNSClass::IN => return ResponseCode::Refused,
         Lookup::OutsideZone => return ResponseCode::Refused,
         // NXDOMAIN would be believed, and cached.

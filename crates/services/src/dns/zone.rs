@@ -6,7 +6,7 @@ use hickory_proto::rr::{
     Name, RData, Record, RecordType,
     rdata::{NS, SOA, SRV, TXT},
 };
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 use tombolo_api::mcs::{ImportType, SOURCE_CLUSTER_LABEL, ServiceImport, ZONE};
 
@@ -16,6 +16,13 @@ pub trait Imports {
     fn import(&self, key: &str) -> Option<Arc<ServiceImport>>;
     /// Those of a headless import.
     fn slices(&self, key: &str) -> Vec<Arc<EndpointSlice>>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Asked {
+    pub kind: RecordType,
+    /// More records than this would only be cut off.
+    pub most: usize,
 }
 
 pub enum Lookup {
@@ -37,7 +44,7 @@ struct Backend<'a> {
 /// Named in the SOA, by which a query can tell this server from another for the same zone.
 pub const NAME_SERVER: &str = "tombolo.clusterset.local.";
 
-pub fn look_up(name: &Name, kind: RecordType, imports: &impl Imports, ttl: u32) -> Lookup {
+pub fn look_up(name: &Name, asked: Asked, imports: &impl Imports, ttl: u32) -> Lookup {
     let labels: Vec<String> =
         name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
     let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
@@ -50,11 +57,11 @@ pub fn look_up(name: &Name, kind: RecordType, imports: &impl Imports, ttl: u32) 
         // Names exist below these, and some resolvers take NXDOMAIN to cover all that is below.
         Some(["tombolo"] | ["svc"] | [_, "svc"]) => Some(Vec::new()),
         Some([below @ .., service, namespace, "svc"]) => {
-            of_service(below, &format!("{service}.{namespace}"), kind, imports)
+            of_service(below, &format!("{service}.{namespace}"), asked, imports)
         }
         Some(_) => None,
     };
-    let asked_for = |data: &RData| kind == RecordType::ANY || data.record_type() == kind;
+    let asked_for = |data: &RData| [RecordType::ANY, data.record_type()].contains(&asked.kind);
     records.map_or(Lookup::NoSuchName, |all| {
         Lookup::Found(all.into_iter().filter(asked_for).collect())
     })
@@ -77,7 +84,7 @@ fn soa(ttl: u32) -> Option<RData> {
 fn of_service(
     below: &[&str],
     key: &str,
-    kind: RecordType,
+    asked: Asked,
     imports: &impl Imports,
 ) -> Option<Vec<RData>> {
     let import = imports.import(key)?;
@@ -91,9 +98,19 @@ fn of_service(
             import.spec.shape.ports.iter().map(|p| (&*p.name, &*p.protocol, p.port)).collect();
         let backends =
             import.spec.ips.iter().map(|&address| Backend { address, pod: None, ports: &ports });
-        return records(below, key, kind, backends.collect());
+        return records(below, key, asked, backends.collect());
     }
     let slices = imports.slices(key);
+    // One pod's name must stay cheap among thousands.
+    let host = Some(below)
+        .filter(|below| below.len() == 2 && !below[1].starts_with('_'))
+        .map(|below| below[0]);
+    let dotted = &host.unwrap_or_default().replace('-', ".");
+    let is_asked_for = move |endpoint: &&Endpoint| match (host, &endpoint.hostname) {
+        (None, _) => true,
+        (Some(host), Some(hostname)) => host == hostname,
+        (Some(_), None) => endpoint.addresses.first() == Some(dotted),
+    };
     let ports: Vec<_> = slices.iter().map(|slice| ports_of(slice)).collect();
     let backends = slices.iter().zip(&ports).flat_map(|(slice, ports)| {
         let cluster = slice.labels().get(SOURCE_CLUSTER_LABEL).map_or("", String::as_str);
@@ -101,13 +118,14 @@ fn of_service(
             .endpoints
             .iter()
             .flatten()
+            .filter(is_asked_for)
             .filter(|e| e.conditions.as_ref().and_then(|c| c.ready) != Some(false));
         ready.filter_map(move |endpoint| {
             let pod = Some((endpoint.hostname.as_deref(), cluster));
             Some(Backend { address: endpoint.addresses.first()?.parse().ok()?, pod, ports })
         })
     });
-    records(below, key, kind, backends.collect())
+    records(below, key, asked, backends.collect())
 }
 
 fn ports_of(slice: &EndpointSlice) -> Vec<(&str, &str, u16)> {
@@ -122,7 +140,7 @@ fn ports_of(slice: &EndpointSlice) -> Vec<(&str, &str, u16)> {
 fn records(
     below: &[&str],
     key: &str,
-    kind: RecordType,
+    asked: Asked,
     mut backends: Vec<Backend>,
 ) -> Option<Vec<RData>> {
     let marks = |label: &str, word: &str| {
@@ -138,11 +156,18 @@ fn records(
         let record = |(prefix, port)| {
             Some(RData::SRV(SRV::new(0, 100, port, name(&format!("{prefix}{key}.svc.{ZONE}"))?)))
         };
-        Some(targets.collect::<BTreeSet<_>>().into_iter().filter_map(record).collect::<Vec<_>>())
-            .filter(|all| !all.is_empty())
+        Some(
+            targets
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .take(asked.most)
+                .filter_map(record)
+                .collect::<Vec<_>>(),
+        )
+        .filter(|all| !all.is_empty())
     };
     match below {
-        [] if kind == RecordType::SRV && !backends.is_empty() => {
+        [] if asked.kind == RecordType::SRV && !backends.is_empty() => {
             return Some(services(&|_, _| true).unwrap_or_default());
         }
         [] => {}
@@ -160,7 +185,8 @@ fn records(
         _ => return None,
     }
     let addresses: BTreeSet<IpAddr> = backends.iter().map(|backend| backend.address).collect();
-    (!addresses.is_empty()).then(|| addresses.into_iter().map(RData::from).collect())
+    (!addresses.is_empty())
+        .then(|| addresses.into_iter().take(asked.most).map(RData::from).collect())
 }
 
 impl Backend<'_> {

@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::{core::v1::Service, discovery::v1::EndpointSlice},
+    apimachinery::pkg::apis::meta::v1::Condition,
+};
 use kube::{Resource, ResourceExt};
 use tombolo_api::{
-    condition::Verdict,
+    condition::{self, Verdict},
+    local::Conditions,
     mcs::{DERIVED_SERVICE_ANNOTATION, ImportType, Port, ServiceExport, Shape},
     names::PREFER_ANNOTATION,
     shared::{Endpoint, InvalidPreference, Preference, SharedServiceSpec, SharedSliceSpec},
@@ -62,13 +67,35 @@ pub fn offer(
         labels: export.spec.exported_labels.clone(),
         annotations: export.spec.exported_annotations.clone(),
         // A slip in the annotation must not take the service away. A condition reports it.
-        prefer: preference(export).unwrap_or_default(),
+        prefer: preference(export).unwrap_or_default().map(String::from),
     };
     check_metadata(&service)?;
     let slices = slices.iter().filter(|slice| slice.address_type == "IPv4");
     let slices =
         slices.map(|slice| (format!("{key}.{}", key::digest(&slice.name_any())), shared(slice)));
     Ok(Offer { cluster: member.to_owned(), service, slices: slices.collect() })
+}
+
+/// The export's status with these verdicts, unless it has them. Others' conditions stay.
+pub fn status(
+    export: &ServiceExport,
+    verdicts: &[(&str, Verdict)],
+    now: Timestamp,
+) -> Option<Conditions> {
+    let old = Conditions::of(&export.status);
+    let mut conditions = condition::updated(old, verdicts, now);
+    for condition in &mut conditions {
+        condition.observed_generation = export.metadata.generation;
+    }
+    let is_replaced =
+        |kind: &str| kind == PREFER_ANNOTATION || verdicts.iter().any(|(new, _)| *new == kind);
+    conditions.extend(old.iter().filter(|condition| !is_replaced(&condition.type_)).cloned());
+    // An old CRD does not keep the generation.
+    let is_known = |new: &Condition| {
+        old.contains(new) || old.contains(&Condition { observed_generation: None, ..new.clone() })
+    };
+    (conditions.len() != old.len() || !conditions.iter().all(is_known))
+        .then_some(Conditions { conditions })
 }
 
 pub fn preference(export: &ServiceExport) -> Result<Option<Preference>, InvalidPreference> {

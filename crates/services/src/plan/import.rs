@@ -82,7 +82,8 @@ pub fn service(
     spec.session_affinity.clone_from(&shape.session_affinity);
     spec.session_affinity_config.clone_from(&shape.session_affinity_config);
     spec.internal_traffic_policy.clone_from(&shape.internal_traffic_policy);
-    spec.traffic_distribution.clone_from(&shape.traffic_distribution);
+    // An older API server knows no other value, and the slices' hints do the routing anyway.
+    spec.traffic_distribution = shape.traffic_distribution.as_ref().map(|_| "PreferClose".into());
     service
 }
 
@@ -107,7 +108,7 @@ pub fn slices(
         };
         let in_order =
             preferred.iter().filter_map(|name| offers.iter().find(|o| o.cluster == *name));
-        // A headless service's names must all resolve, wherever the pods are.
+        // A headless service's clients choose among the pods themselves.
         in_order
             .filter(|_| shape.kind == ImportType::ClusterSetIp)
             .find(can_serve)

@@ -109,7 +109,7 @@ fn preferences_conflict_only_where_two_are_stated() {
         preferring("south", "no good"),
         preferring("west", "local"),
     ];
-    assert_eq!(merge::merged(&offers).unwrap().prefer.unwrap().to_string(), "west");
+    assert_eq!(merge::merged(&offers).unwrap().prefer.unwrap(), "west");
     assert!(!merge::conflict(&offers[..3]).holds);
     assert!(
         merge::conflict(&offers).message.starts_with("PreferenceConflict between north and west.")
@@ -140,6 +140,17 @@ fn metadata_that_is_malformed_or_would_steer_a_controller_is_refused_by_both_sid
             json!({ "example.com/tier": "web", "tombolo.dev/managed": "true" })
         );
     }
+}
+
+#[test]
+fn a_status_keeps_other_controllers_conditions_and_is_written_once() {
+    let theirs = json!({ "type": "Synced", "status": "True", "reason": "X", "message": "", "lastTransitionTime": "1970-01-01T00:00:00Z" });
+    let mut export = export(json!({ "status": { "conditions": [theirs] } }));
+    let (verdicts, now) = ([("Valid", Verdict::good("Valid", ""))], jiff::Timestamp::UNIX_EPOCH);
+    export.status = export::status(&export, &verdicts, now);
+    let kinds = export.status.iter().flat_map(|status| &status.conditions).map(|c| &c.type_);
+    assert_eq!(Vec::from_iter(kinds), ["Valid", "Synced"]);
+    assert_eq!(export::status(&export, &verdicts, now), None);
 }
 
 proptest! {

@@ -296,6 +296,9 @@ spec:
                   type: object
                 type: array
               prefer:
+                description: >-
+                  Plain text, so that a reader can pass over a preference that it does not
+                  understand.
                 nullable: true
                 type: string
               sessionAffinity:

@@ -48,7 +48,7 @@ metadata: {name: tombolo-coredns, namespace: kube-system}
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [coredns, rke2-coredns-rke2-coredns, node-local-dns]
+    resourceNames: [coredns, rke2-coredns-rke2-coredns, node-local-dns, nodelocaldns]
     verbs: [get, list, watch, update]
   - apiGroups: [""]
     resources: [configmaps]

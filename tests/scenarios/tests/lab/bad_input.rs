@@ -45,7 +45,7 @@ fn objects(world: &World, cluster: &str) -> Result<String> {
 fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Result<()> {
     let (east, west) = world.pair(WIREGUARD)?;
     write_bad_files(world)?;
-    let before = (objects(world, "north")?, objects(world, "twin")?);
+    let before = objects(world, "north")?;
     for (cluster, arguments, message) in [
         ("north", "absent", "cannot read absent"),
         ("north", "cut", "the invitation is damaged"),
@@ -53,7 +53,7 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         ("north", "other-file", "this is not a Tombolo invitation"),
         ("north", "/dev/zero", "this is not a Tombolo invitation"),
         ("north", "expired", "expired at 2020-01-01T00:00:00Z: write a new one"),
-        ("north", "closed-port", "cannot reach the broker at https://172.18.5.10:6444"),
+        ("north", "closed-port", "cannot reach the broker at https://172.18.4.10:6444"),
         ("north", "other-server", "certificate"),
         ("north", "east.invitation", "another cluster has already joined as east"),
         ("east", "north.invitation", "has joined as east, and the invitation is for north"),
@@ -65,9 +65,9 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         ("north", "north.invitation --gateway south-1", "choose from north-1"),
         ("nowhere", "north.invitation", "Choose a context with --context"),
         (
-            "twin",
-            "twin.invitation",
-            "east's pod range 10.1.0.0/23 overlaps twin's pod range 10.1.0.0/24",
+            "north",
+            "north.invitation --pod-cidr 10.0.0.0/14",
+            "east's pod range 10.1.0.0/23 overlaps north's pod range 10.0.0.0/14",
         ),
     ] {
         refused(world.tombolo(cluster, &format!("join {arguments} --image {IMAGE}")), message)?;
@@ -83,7 +83,7 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         "`helm` is not on the PATH",
     )?;
     contains(&world.join("north", "--dry-run")?, "Nothing was changed")?;
-    equal((objects(world, "north")?, objects(world, "twin")?), before)?;
+    equal(objects(world, "north")?, before)?;
     traffic::reaches(&east, &west)
 }
 
@@ -142,19 +142,21 @@ fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
     let advertised = || world.kubectl("hub", "get advertisements -A -o jsonpath={..spec}");
     let before = (advertised()?, kernel_state(&world.cluster("west").node(3))?);
     for (file, message) in [
-        ("twin.invitation", "! east's pod range 10.1.0.0/23 overlaps twin's pod range"),
+        ("north.invitation", "! east's pod range 10.1.0.0/23 overlaps north's pod range"),
         ("east.invitation", "! another cluster has already joined as east"),
         ("expired", "! the invitation for north expired"),
         ("closed-port", "! cannot reach the broker"),
     ] {
-        world.helm_chart("twin", "upgrade --install", file, "")?;
-        world.status_says("twin", message)?;
-        world.nodes_are_clean("twin")?;
+        world.helm_chart("north", "upgrade --install", file, "--set podCIDRs={10.0.0.0/14}")?;
+        world.status_says("north", message)?;
+        world.nodes_are_clean("north")?;
     }
-    let ready = world
-        .kubectl("twin", "-n tombolo-system get pods -o jsonpath={..containerStatuses[*].ready}")?;
+    let ready = world.kubectl(
+        "north",
+        "-n tombolo-system get pods -o jsonpath={..containerStatuses[*].ready}",
+    )?;
     anyhow::ensure!(ready.contains("false") && !ready.contains("true"), "ready: {ready}");
-    world.helm("twin", "uninstall tombolo").run()?;
+    world.helm("north", "uninstall tombolo").run()?;
     traffic::flows_between(&east, &west)?;
     equal((advertised()?, kernel_state(&world.cluster("west").node(3))?), before)
 }

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 use anyhow::Result;
 use tombolo_api::invitation::Invitation;
 use tombolo_lab::{Run, in_parallel};
-use tombolo_scenarios::{Set, contains, equal, eventually, refused};
+use tombolo_scenarios::{Set, contains, equal, refused};
 
 use crate::{scenarios, world::World};
 
@@ -76,7 +76,7 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
     world.tombolo("hub", "revoke spare --yes")?;
     contains(&world.tombolo("hub", "revoke spare --yes")?, "spare is not a member")?;
     refused(
-        world.tombolo("twin", "join spare.invitation --image x"),
+        world.tombolo("north", "join spare.invitation --image x"),
         "does not accept spare's credentials",
     )
 }
@@ -101,5 +101,5 @@ fn setting_up_the_broker_again_changes_only_what_is_given(world: &World) -> Resu
     refused(world.tombolo("hub", "broker init --transit-pool 252.0.0.0/24"), "give a /16 or more")?;
     refused(world.tombolo("hub", "broker init --transit-pool 248.0.0.0/8"), "overlap")?;
     equal(settings()?, r#"{"aliasPool":"248.0.0.0/7","transitPool":"252.0.0.0/8","url":""}"#)?;
-    eventually("the broker's status", || contains(&world.status("hub")?, "\ntwin Invited "))
+    contains(&world.status("hub")?, "MEMBER STATE PODS CABLE GATEWAYS\neast ")
 }

@@ -107,6 +107,7 @@ fn turning_service_discovery_off_removes_its_work_and_leaves_the_network(
     world.helm_chart("west", "upgrade", "west.invitation", "--set services.enabled=false")?;
     service.is_gone()?;
     eventually("the block to go", || equal(corefile(world, "west")?.contains("tombolo"), false))?;
+    service.condition("west", "Ready", "False/Pending")?;
     refused(world.tombolo("west", "export service switched"), "service discovery is off")?;
     world.helm_chart(
         "west",

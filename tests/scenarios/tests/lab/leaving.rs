@@ -54,7 +54,7 @@ fn is_uninstalled(world: &World, member: &str) -> Result<()> {
 fn leaving_waits_for_an_unreachable_broker_and_can_be_called_off(world: &World) -> Result<()> {
     world.members(&["east", "west", "north"], WIREGUARD)?;
     refused(world.tombolo("north", "leave"), "north will leave the set, and all traffic")?;
-    let refusal = "chain out { type filter hook forward priority filter; tcp dport 6443 ip daddr 172.18.5.10 reject with tcp reset; }";
+    let refusal = "chain out { type filter hook forward priority filter; tcp dport 6443 ip daddr 172.18.4.10 reject with tcp reset; }";
     let cut = stage::firewall(&world.cluster("north").router(), refusal)?;
     refused(world.tombolo("north", "leave --yes --timeout 5s"), "or give --force")?;
     drop(cut);

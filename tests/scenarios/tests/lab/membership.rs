@@ -172,6 +172,7 @@ fn the_membership_survives_a_restart_of_everything_and_the_invitations_end(
         (1..=cluster.nodes().len()).try_for_each(|node| cluster.power_on(node))
     })?;
     world.harden_nodes()?;
+    world.forget_pods();
     traffic::flows_between(&world.pod("east", 3)?, &world.pod("west", 3)?)?;
     world.connected(&["east", "west"])?;
     equal(advertised()?, before)?;

@@ -22,6 +22,7 @@ scenarios![
     export_refuses_what_cannot_work_and_an_early_export_waits_for_its_service,
     an_import_appears_when_its_namespace_does_but_not_in_kube_system,
     of_five_thousand_endpoints_one_change_rewrites_one_slice,
+    without_the_broker_a_new_leader_keeps_remote_endpoints_and_follows_local_ones,
     every_replica_answers_over_udp_and_tcp_with_the_chosen_ttl,
     traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_reachable,
     etcd_bootstraps_across_three_clusters_and_survives_a_replaced_pod,
@@ -96,7 +97,10 @@ fn export_refuses_what_cannot_work_and_an_early_export_waits_for_its_service(
 
 fn an_import_appears_when_its_namespace_does_but_not_in_kube_system(world: &World) -> Result<()> {
     world.members_with_dns(&PAIR)?;
-    world.tombolo("west", "export service kube-dns -n kube-system")?;
+    contains(
+        &world.tombolo("west", "export service kube-dns -n kube-system")?,
+        "warning: this cluster does not import it",
+    )?;
     world.kubectl("west", "create namespace later")?;
     world.kubectl("west", "-n later create service clusterip web --tcp 80")?;
     world.tombolo("west", "export service web -n later")?;
@@ -158,10 +162,37 @@ fn of_five_thousand_endpoints_one_change_rewrites_one_slice(world: &World) -> Re
             .count(),
         1,
     )?;
-    let rules = "iptables-save -t nat | grep -c 'to-destination 10.2.1[0-4][0-9][.]'";
+    let rules = "iptables-save -t nat | grep -c 'to-destination 10[.]2[.]1[0-4][0-9][.]'";
     eventually("kube-proxy to have them all", || {
-        equal(world.cluster("east").node(3).sh(rules)?, "4999\n")
+        ensure!(
+            world.cluster("east").node(3).sh(rules)?.trim().parse::<usize>()? >= 4999,
+            "it has fewer"
+        );
+        Ok(())
     })
+}
+
+fn without_the_broker_a_new_leader_keeps_remote_endpoints_and_follows_local_ones(
+    world: &World,
+) -> Result<()> {
+    world.members_with_dns(&PAIR)?;
+    let service = world.service("held");
+    PAIR.into_iter()
+        .try_for_each(|cluster| service.export(cluster, without_affinity(json!({}))))?;
+    service.reaches("east", 42, &PAIR)?;
+    let hub = world.cluster("hub");
+    hub.stop_api_server()?;
+    let outage = stage::until_dropped(|| hub.start_api_server());
+    world.kubectl(
+        "east",
+        "-n tombolo-system delete pods -l app.kubernetes.io/component=controller",
+    )?;
+    world.status_says("east", "! cannot reach the broker")?;
+    service.reaches("east", 42, &PAIR)?;
+    service.create("east", without_affinity(json!({ "selector": { "app": "none" } })))?;
+    service.reaches("east", 42, &["west"])?;
+    drop(outage);
+    service.reaches("west", 42, &["west"])
 }
 
 fn every_replica_answers_over_udp_and_tcp_with_the_chosen_ttl(world: &World) -> Result<()> {

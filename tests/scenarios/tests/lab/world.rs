@@ -6,7 +6,6 @@
 //! | east | 3 | joins with `tombolo join`; kube-proxy in iptables mode |
 //! | west | 3 | joins with Helm; kube-proxy in nftables mode |
 //! | north | 1 | no ServiceCIDR API |
-//! | twin | 1 | east's ranges |
 //!
 //! Nodes 1 and 2 become gateways, so node 3 is a worker. Every node has a strict `rp_filter`.
 
@@ -31,10 +30,6 @@ impl World {
             ClusterSpec::new("east").nodes(3),
             ClusterSpec::new("west").nodes(3).proxy(ProxyMode::Nftables),
             ClusterSpec::new("north").nodes(1).without_service_cidr_api(),
-            ClusterSpec::new("twin")
-                .nodes(1)
-                .pod_range("10.1.0.0/16")
-                .service_range("10.101.0.0/16"),
             ClusterSpec::new("hub").nodes(0),
         ];
         let set = Set::start(&clusters, "hub")?;
@@ -46,7 +41,7 @@ impl World {
             .arg(repository("deploy/charts/tombolo-broker"))
             .run()?;
         set.kubectl("hub", "wait --for=condition=Established crd --all")?;
-        set.invite("east west north twin")?;
+        set.invite("east west north")?;
         let world = Self { set, joined: RefCell::default() };
         world.harden_nodes().map(|()| world)
     }
