@@ -54,9 +54,9 @@ impl Bench {
         let trial = |number| {
             let name = format!("first-{number}");
             self.make_service(&name)?;
-            let mut imports = self
-                .east
-                .watch(&format!("{IMPORTS}?watch=1&fieldSelector=metadata.name={name}"))?;
+            let mut imports = self.east.watch(&format!(
+                "{IMPORTS}?watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
+            ))?;
             let started = Instant::now();
             self.west.request("POST", EXPORTS, &objects::export(&name))?;
             let address = imports
@@ -79,7 +79,8 @@ impl Bench {
 
     fn endpoint_change(&self) -> Result<bool> {
         let selector = "labelSelector=multicluster.kubernetes.io/service-name=first-0";
-        let mut slices = self.east.watch(&format!("{SLICES}?watch=1&{selector}"))?;
+        let mut slices =
+            self.east.watch(&format!("{SLICES}?watch=1&resourceVersion=0&{selector}"))?;
         let trial = |number| {
             let hostname = format!("h{number}");
             let change =
@@ -152,7 +153,7 @@ impl Bench {
             traffic::get(&self.set.cluster("west").node(3), last, "/")
         })?;
 
-        let imports = self.east.watch(&format!("{IMPORTS}?watch=1"))?;
+        let imports = self.east.watch(&format!("{IMPORTS}?watch=1&resourceVersion=0"))?;
         let started = Instant::now();
         for_all(&|name| self.west.request("POST", EXPORTS, &objects::export(name)).map(drop))?;
         let mut ready = std::collections::BTreeSet::new();
