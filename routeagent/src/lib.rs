@@ -88,7 +88,7 @@ impl Agent {
     }
 
     async fn clean_gateway_share(&mut self) -> Result<()> {
-        self.gateway_share.distrust_firewalls();
+        self.gateway_share.distrust_nftables();
         self.gateway_share.apply(&HostPlan::default()).await?;
         self.gateway_share_is_clean = true;
         Ok(())

@@ -20,6 +20,7 @@ pub struct Queue(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     waiting: Mutex<(VecDeque<String>, BTreeSet<String>)>,
+    deferred: Mutex<BTreeSet<String>>,
     added: Notify,
 }
 
@@ -34,6 +35,15 @@ impl Queue {
             order.push_back(key);
             self.0.added.notify_one();
         }
+    }
+
+    /// If many keys are waiting, says so, and brings `key` back after them all.
+    pub fn defer_if_busy(&self, key: String) -> bool {
+        let is_busy = lock(&self.0.waiting).0.len() > WORKERS;
+        if is_busy {
+            lock(&self.0.deferred).insert(key);
+        }
+        is_busy
     }
 
     /// Runs `job` for each key, several at once but never twice at once for one key.
@@ -85,9 +95,10 @@ impl Queue {
 
     fn take(&self, busy: &BTreeSet<String>) -> Option<String> {
         let (order, members) = &mut *lock(&self.0.waiting);
-        let key = order.remove(order.iter().position(|key| !busy.contains(key))?)?;
-        members.remove(&key);
-        Some(key)
+        let Some(at) = order.iter().position(|key| !busy.contains(key)) else {
+            return lock(&self.0.deferred).extract_if(.., |key| !busy.contains(key)).next();
+        };
+        order.remove(at).inspect(|key| drop(members.take(key)))
     }
 }
 

@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use netlink_packet_route::RouteNetlinkMessage;
-use nix::{libc, net::if_::if_indextoname};
+use nix::{
+    libc,
+    net::if_::if_indextoname,
+    sys::socket::{setsockopt, sockopt::RcvBufForce},
+};
 use rtnetlink::{
     packet_core::{NetlinkMessage, NetlinkPayload},
     sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket, protocols},
@@ -18,8 +22,9 @@ use crate::{Host, routes, rules};
 pub struct Drift {
     routing: Events,
     firewall: Events,
-    due: Instant,
-    firewalls_due: Instant,
+    due: Option<Instant>,
+    nftables_due: Option<Instant>,
+    poll_due: Instant,
 }
 
 struct Events {
@@ -32,6 +37,7 @@ const SETTLE: Duration = Duration::from_millis(50);
 /// For what has no event: iptables-legacy, and the underlay's MTU.
 const POLL: Duration = Duration::from_secs(10);
 
+const AFTER_LOST_EVENTS: Duration = Duration::from_secs(30);
 /// A netconf event begins with the netlink header, the family, and the device index attribute.
 const NETCONF_INDEX_AT: usize = 16 + 4 + 4;
 
@@ -49,8 +55,9 @@ impl Drift {
         Ok(Self {
             routing: Events::subscribe(protocols::NETLINK_ROUTE, &routing)?,
             firewall: Events::subscribe(protocols::NETLINK_NETFILTER, &firewall)?,
-            due: Instant::now() + POLL,
-            firewalls_due: Instant::now() + POLL,
+            due: None,
+            nftables_due: None,
+            poll_due: Instant::now() + POLL,
         })
     }
 
@@ -58,25 +65,34 @@ impl Drift {
     pub async fn suspected(&mut self, host: &mut Host) {
         loop {
             let soon = || Instant::now() + SETTLE;
+            let wake_at =
+                self.due.into_iter().chain(self.nftables_due).fold(self.poll_due, Instant::min);
             tokio::select! {
-                () = sleep_until(self.due.min(self.firewalls_due)) => break,
+                () = sleep_until(wake_at) => break,
                 events = self.routing.next() => {
                     if events.is_none_or(|events| concerns(events, host.owner)) {
-                        self.due = self.due.min(soon());
+                        self.due.get_or_insert_with(soon);
                     }
                 }
                 events = self.firewall.next() => {
-                    if events.is_none_or(names_us) {
-                        self.firewalls_due = self.firewalls_due.min(soon());
-                    }
+                    // kube-proxy's bursts overflow the socket, and are when a check costs most.
+                    let due = match events {
+                        None => Instant::now() + AFTER_LOST_EVENTS,
+                        Some(events) if names_us(events) || makes_a_filter_table(events) => soon(),
+                        Some(_) => continue,
+                    };
+                    self.nftables_due = Some(self.nftables_due.map_or(due, |planned| planned.min(due)));
                 }
             }
         }
         let now = Instant::now();
-        self.due = now + POLL;
-        if self.firewalls_due <= now {
-            self.firewalls_due = now + POLL;
-            host.distrust_firewalls();
+        self.due = None;
+        if self.poll_due <= now {
+            self.poll_due = now + POLL;
+            host.legacy_iptables = None;
+        }
+        if self.nftables_due.take_if(|due| *due <= now).is_some() {
+            host.distrust_nftables();
         }
     }
 }
@@ -85,6 +101,8 @@ impl Events {
     fn subscribe(protocol: isize, groups: &[u32]) -> Result<Self> {
         let mut socket = TokioSocket::new(protocol)?;
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        // So that only the largest bursts lose events.
+        setsockopt(socket.socket_ref(), RcvBufForce, &(2 << 20))?;
         let bound = socket.socket_mut().bind(&SocketAddr::new(0, mask));
         bound.context("cannot listen to the kernel's network events (is NET_ADMIN granted?)")?;
         Ok(Self { socket, buffer: Vec::with_capacity(16 * 1024) })
@@ -126,4 +144,11 @@ fn names_us(bytes: &[u8]) -> bool {
 
 fn is_our_device(index: u32) -> bool {
     if_indextoname(index).is_ok_and(|name| names_us(name.as_bytes()))
+}
+
+/// iptables-nft has come into use, or its table was made anew.
+fn makes_a_filter_table(event: &[u8]) -> bool {
+    let new_table = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWTABLE) as u16;
+    event.get(4..6) == Some(&new_table.to_ne_bytes())
+        && event.windows(7).any(|name| name == b"filter\0")
 }

@@ -5,22 +5,45 @@ use std::fs;
 use anyhow::Result;
 use tombolo_api::names::DEVICE_PREFIX;
 
-use crate::{Failures, nftables, program};
+use crate::{nftables, program};
+
+#[derive(Clone, Copy)]
+pub enum Backend {
+    Legacy,
+    Nft,
+}
 
 /// What reaches INPUT has passed the agent's own input chain.
 const OPENINGS: [[&str; 2]; 3] = [["FORWARD", "-i"], ["FORWARD", "-o"], ["INPUT", "-i"]];
 
-pub async fn apply(open: bool) -> Result<()> {
-    // Merely asking a back end would create its tables, so look first.
-    let legacy_tables = fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
-    let mut failures = Failures::default();
-    if legacy_tables.lines().any(|table| table == "filter") {
-        failures.note(apply_with("iptables-legacy", open).await);
+impl Backend {
+    /// `state` is what was last applied, while that is trusted.
+    pub async fn apply(self, open: bool, state: &mut Option<bool>) -> Result<()> {
+        if *state == Some(open) {
+            return Ok(());
+        }
+        match self.apply_if_in_use(open).await {
+            // Most hosts forward without these rules, so failing to add them stops nothing.
+            Err(error) if open => tracing::warn!("cannot update the host's iptables: {error:#}"),
+            applied => applied?,
+        }
+        *state = Some(open);
+        Ok(())
     }
-    if nftables::has_table("ip filter").await? {
-        failures.note(apply_with("iptables-nft", open).await);
+
+    /// Merely asking a back end could create its tables, so look first.
+    async fn apply_if_in_use(self, open: bool) -> Result<()> {
+        let legacy_tables = || fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
+        match self {
+            Self::Legacy if legacy_tables().lines().any(|table| table == "filter") => {
+                apply_with("iptables-legacy", open).await
+            }
+            Self::Nft if nftables::has_table("ip filter").await? => {
+                apply_with("iptables-nft", open).await
+            }
+            _ => Ok(()),
+        }
     }
-    failures.into_result()
 }
 
 async fn apply_with(iptables: &str, open: bool) -> Result<()> {

@@ -30,7 +30,8 @@ pub struct Host {
     netlink: Netlink,
     table: OwnedTable,
     /// Whether the host's iptables were last opened or closed, if that is still trusted.
-    host_firewall_open: Option<bool>,
+    legacy_iptables: Option<bool>,
+    nft_iptables: Option<bool>,
 }
 
 /// What went wrong in work that goes on past its errors.
@@ -41,7 +42,7 @@ impl Host {
     pub fn open(owner: Owner) -> Result<Self> {
         let netlink = Netlink::open().context("cannot open a netlink socket")?;
         let table = OwnedTable::new(owner.firewall_table());
-        Ok(Self { owner, netlink, table, host_firewall_open: None })
+        Ok(Self { owner, netlink, table, legacy_iptables: None, nft_iptables: None })
     }
 
     /// Goes on past errors, and reports them all.
@@ -55,24 +56,18 @@ impl Host {
         if plan.hash_on_ports {
             failures.note(sysctl::hash_on_ports());
         }
-        if self.owner == Owner::Agent && self.host_firewall_open != Some(plan.open_host_firewall) {
-            let mut applied = iptables::apply(plan.open_host_firewall).await;
-            // Most hosts forward without these rules, so failing to add them stops nothing.
-            if plan.open_host_firewall
-                && let Err(error) = std::mem::replace(&mut applied, Ok(()))
-            {
-                tracing::warn!("cannot update the host's iptables: {error:#}");
-            }
-            self.host_firewall_open = applied.is_ok().then_some(plan.open_host_firewall);
-            failures.note(applied);
+        if self.owner == Owner::Agent {
+            let open = plan.open_host_firewall;
+            failures.note(iptables::Backend::Legacy.apply(open, &mut self.legacy_iptables).await);
+            failures.note(iptables::Backend::Nft.apply(open, &mut self.nft_iptables).await);
         }
         failures.into_result()
     }
 
-    /// Makes the next [`Self::apply`] read the firewalls back, which costs a few processes.
-    pub fn distrust_firewalls(&mut self) {
+    /// Makes the next [`Self::apply`] read nftables back. Beside a large rule set that is costly.
+    pub fn distrust_nftables(&mut self) {
         self.table.distrust();
-        self.host_firewall_open = None;
+        self.nft_iptables = None;
     }
 
     /// The byte counters of a set in the owner's nftables table, by element.

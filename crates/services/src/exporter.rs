@@ -15,7 +15,7 @@ use tombolo_api::{
     names::PREFER_ANNOTATION,
     shared::{SharedService, SharedSlice},
 };
-use tombolo_daemon::{Mirror, Object, api, lock};
+use tombolo_daemon::{Mirror, Object, Queue, api, lock};
 
 use crate::{
     key::Key,
@@ -30,7 +30,7 @@ pub struct Reports(Mutex<(BTreeMap<String, u32>, Option<Instant>)>);
 const MOST_REPORTS: u32 = 20;
 const REPORTS_PERIOD: Duration = Duration::from_secs(60);
 
-pub async fn reconcile(key: Key<'_>, view: &View, reports: &Reports) -> Result<()> {
+pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue, reports: &Reports) -> Result<()> {
     let Some(remote) = &view.remote else { return Ok(()) };
     let (export, offer) = view.own_export(key).unzip();
     let published =
@@ -56,7 +56,9 @@ pub async fn reconcile(key: Key<'_>, view: &View, reports: &Reports) -> Result<(
     if let Err(error) = export::preference(&export) {
         verdicts.push((PREFER_ANNOTATION, Verdict::bad("Ignored", error.to_string())));
     }
-    if let Some(status) = export::status(&export, &verdicts, Timestamp::now()) {
+    if let Some(status) = export::status(&export, &verdicts, Timestamp::now())
+        && !queue.defer_if_busy(key.to_string())
+    {
         ensure!(reports.allow(key), "another controller keeps changing the export's status");
         view.local.exports.save_status(&export, status).await?;
     }

@@ -12,7 +12,7 @@ use tombolo_api::{
         ClusterStatus, ImportType, SOURCE_CLUSTER_LABEL, ServiceImport, ServiceImportStatus, Shape,
     },
 };
-use tombolo_daemon::{Mirror, Object, api};
+use tombolo_daemon::{Mirror, Object, Queue, api};
 
 use crate::{
     key::{self, Key},
@@ -20,7 +20,7 @@ use crate::{
     watches::{Local, View},
 };
 
-pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
+pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
     let local = &*view.local;
     let present = local.imports.group(&key.to_string()).pop();
     let present = present.filter(|import| key::is_ours(&**import) && !is_foreign(&**import));
@@ -55,6 +55,10 @@ pub async fn reconcile(key: Key<'_>, view: &View) -> Result<()> {
         }
         Err(error) => (import, Err(error)),
     };
+    // In a burst, what carries traffic goes before what only reports on it.
+    if import.status.is_none() && queue.defer_if_busy(key.to_string()) {
+        return outcome;
+    }
     report(local, &import, &offers, &outcome).await.and(outcome)
 }
 

@@ -55,6 +55,7 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
     let local = Arc::new(Local::watch(&client, &queues, &wakeup));
     let current: Mutex<Option<View>> = Mutex::default();
     let view = || lock(&current).clone();
+    let [exports, imports] = &queues;
     let reports = &exporter::Reports::default();
 
     let follow = async {
@@ -96,13 +97,13 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
     // Until everything has loaded, nothing is done; then every key is queued.
     tokio::join!(
         follow,
-        queues[0].serve(|key| async move {
+        exports.serve(|key| async move {
             let Some((view, key)) = view().zip(Key::parse(&key)) else { return Ok(()) };
-            exporter::reconcile(key, &view, reports).await
+            exporter::reconcile(key, &view, exports, reports).await
         }),
-        queues[1].serve(|key| async move {
+        imports.serve(|key| async move {
             let Some((view, key)) = view().zip(Key::parse(&key)) else { return Ok(()) };
-            importer::reconcile(key, &view).await
+            importer::reconcile(key, &view, imports).await
         }),
     );
 }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use tombolo_lab::{ClusterSpec, Host, ProxyMode, in_parallel};
+use tombolo_lab::{ClusterSpec, Host, in_parallel};
 use tombolo_scenarios::{
     PATIENCE, Set,
     api::Api,
@@ -26,15 +26,15 @@ struct Bench {
 }
 
 fn main() -> Result<()> {
-    let clusters =
-        ["east", "west"].map(|name| ClusterSpec::new(name).nodes(3).proxy(ProxyMode::Nftables));
-    let set = Set::start(&clusters, "east")?;
+    // Every node's kube-proxy shares the machine with the API servers, so there is one gateway
+    // and one worker on each side.
+    let set = Set::start(&["east", "west"].map(|name| ClusterSpec::new(name).nodes(2)), "east")?;
     set.tombolo("east", "broker init")?;
     set.invite("east west")?;
-    in_parallel(["east", "west"], |member| set.join(member, ""))?;
+    in_parallel(["east", "west"], |member| set.join(member, "--set gateway.count=1"))?;
     set.connected(&["east", "west"])?;
     let (east, west) = (Api::open(set.cluster("east"))?, Api::open(set.cluster("west"))?);
-    let (client, backend) = (set.pod("east", 3)?.network()?, set.pod("west", 3)?.ip());
+    let (client, backend) = (set.pod("east", 2)?.network()?, set.pod("west", 2)?.ip());
     let bench = Bench { set, east, west, client, backend };
     let met =
         [bench.first_request()?, bench.endpoint_change()?, bench.dns()?, bench.many_at_once()?];
@@ -150,7 +150,7 @@ impl Bench {
         for_all(&|name| self.make_service(name))?;
         let last = self.set.cluster_ip("west", "many-999")?;
         eventually("west's kube-proxy", || {
-            traffic::get(&self.set.cluster("west").node(3), last, "/")
+            traffic::get(&self.set.cluster("west").node(2), last, "/")
         })?;
 
         let imports = self.east.watch(&format!("{IMPORTS}?watch=1&resourceVersion=0"))?;
