@@ -53,9 +53,7 @@ pub async fn run(role: Role, target: &Target) -> Result<()> {
             let dns = dns_listen.map(|address| (address, dns_ttl));
             tombolo_controller::run(client, daemon.name, dns, readiness).await
         }
-        Role::Gateway(daemon) => {
-            until_shutdown(tombolo_gateway::run(daemon.on_node(client).await?)).await
-        }
+        Role::Gateway(daemon) => tombolo_gateway::run(daemon.on_node(client).await?).await,
         Role::RouteAgent(daemon) => {
             until_shutdown(tombolo_routeagent::run(daemon.on_node(client).await?)).await
         }

@@ -9,11 +9,14 @@ use std::{
 
 use anyhow::Result;
 use tokio::time::{MissedTickBehavior, interval};
-use tombolo_api::{Range, names::GATEWAY_PROBE_PORT};
+use tombolo_api::{
+    Range,
+    names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT},
+};
 use tombolo_daemon::{Task, Wakeup, lock};
 use tombolo_host::{Arrival, ProbeSocket};
 use tombolo_plan::gateway::Lane;
-use tombolo_probe::{Health, Kind, MAX_MESSAGE, Message, Path, Reach, TICK};
+use tombolo_probe::{Health, Kind, MAX_MESSAGE, Message, Path, Reach, TICK, Watchers};
 
 pub struct Prober {
     address: IpAddr,
@@ -25,8 +28,11 @@ pub struct Prober {
 #[derive(Clone, Default)]
 pub struct Findings(pub BTreeMap<IpAddr, Path>);
 
-#[derive(Default)]
 struct Paths {
+    socket: Arc<ProbeSocket>,
+    started: Instant,
+    draining_since: Option<Duration>,
+    watchers: Watchers,
     lanes: BTreeMap<IpAddr, Probed>,
     /// Where queries may come from.
     node_ranges: Vec<Range>,
@@ -43,8 +49,16 @@ struct Probed {
 impl Prober {
     /// `wakeup` is told whenever a lane's health changes.
     pub fn start(address: IpAddr, wakeup: &Wakeup) -> Result<Self> {
-        let socket = ProbeSocket::bind(address, GATEWAY_PROBE_PORT)?;
-        let paths = Arc::default();
+        let socket = Arc::new(ProbeSocket::bind(address, GATEWAY_PROBE_PORT)?);
+        let paths = Arc::new(Mutex::new(Paths {
+            socket: socket.clone(),
+            started: Instant::now(),
+            draining_since: None,
+            watchers: Watchers::default(),
+            lanes: BTreeMap::new(),
+            node_ranges: Vec::new(),
+            reach: Reach::new(),
+        }));
         let task = Task::spawn(probe(socket, Arc::clone(&paths), wakeup.clone()));
         Ok(Self { address, paths, _task: task })
     }
@@ -73,6 +87,22 @@ impl Prober {
         paths.update_reach();
     }
 
+    pub fn set_draining(&self, draining: bool) {
+        let mut paths = lock(&self.paths);
+        if draining != paths.draining_since.is_some() {
+            paths.draining_since = draining.then(|| paths.started.elapsed());
+            paths.send_probes();
+            paths.tell_nodes();
+        }
+    }
+
+    /// Whether every node has been told.
+    pub fn nodes_know_of_drain(&self) -> bool {
+        let paths = lock(&self.paths);
+        let now = paths.started.elapsed();
+        paths.draining_since.is_some_and(|since| paths.watchers.all_know_of(since, now))
+    }
+
     pub fn findings(&self) -> Findings {
         let paths = lock(&self.paths);
         Findings(paths.lanes.iter().map(|(lane, probed)| (*lane, probed.path.clone())).collect())
@@ -81,27 +111,29 @@ impl Prober {
 
 impl Findings {
     pub fn live(&self) -> BTreeSet<IpAddr> {
-        self.0
-            .iter()
-            .filter(|(_, path)| path.health() == Health::Up)
-            .map(|(lane, _)| *lane)
-            .collect()
+        self.those(|path| path.health() == Health::Up)
+    }
+
+    pub fn draining(&self) -> BTreeSet<IpAddr> {
+        self.those(Path::is_draining)
+    }
+
+    fn those(&self, wanted: impl Fn(&Path) -> bool) -> BTreeSet<IpAddr> {
+        self.0.iter().filter(|(_, path)| wanted(path)).map(|(lane, _)| *lane).collect()
     }
 }
 
-async fn probe(socket: ProbeSocket, paths: Arc<Mutex<Paths>>, wakeup: Wakeup) {
-    let started = Instant::now();
+async fn probe(socket: Arc<ProbeSocket>, paths: Arc<Mutex<Paths>>, wakeup: Wakeup) {
     let mut buffer = [0; MAX_MESSAGE];
     // One tick for all lanes lets the cable send their probes in a batch.
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let changed = tokio::select! {
-            _ = ticks.tick() => lock(&paths).tick(&socket, started.elapsed()),
+            _ = ticks.tick() => lock(&paths).tick(),
             Ok(arrival) = socket.receive(&mut buffer) => {
-                Message::decode(&buffer[..arrival.length]).is_some_and(|message| {
-                    lock(&paths).receive(&socket, message, &arrival, started.elapsed())
-                })
+                let message = Message::decode(&buffer[..arrival.length]);
+                message.is_some_and(|message| lock(&paths).receive(message, &arrival))
             }
         };
         if changed {
@@ -112,35 +144,38 @@ async fn probe(socket: ProbeSocket, paths: Arc<Mutex<Paths>>, wakeup: Wakeup) {
 }
 
 impl Paths {
-    /// Says whether any lane's health changed.
-    fn tick(&mut self, socket: &ProbeSocket, now: Duration) -> bool {
-        let mut changed = false;
-        for (&remote, probed) in &mut self.lanes {
-            let device = probed.device;
-            changed |= probed.update(|path| {
-                let probe = path.handle_tick(Kind::Lane, now).encode();
-                if device.is_some() {
-                    socket.send(&probe, SocketAddr::new(remote, GATEWAY_PROBE_PORT), device);
-                }
-            });
+    /// Says whether any lane's state changed.
+    fn tick(&mut self) -> bool {
+        let (now, mut changed) = (self.started.elapsed(), false);
+        for probed in self.lanes.values_mut() {
+            changed |= probed.update(|path| drop(path.handle_tick(Kind::Lane, now)));
         }
+        self.send_probes();
         changed
     }
 
-    fn receive(
-        &mut self,
-        socket: &ProbeSocket,
-        message: Message,
-        arrival: &Arrival,
-        now: Duration,
-    ) -> bool {
-        let from = arrival.from.ip();
+    fn send_probes(&self) {
+        let (now, draining) = (self.started.elapsed(), self.draining_since.is_some());
+        for (&remote, probed) in self.lanes.iter().filter(|(_, probed)| probed.device.is_some()) {
+            let probe = Message { draining, ..probed.path.probe(Kind::Lane, now) };
+            self.socket.send(
+                &probe.encode(),
+                SocketAddr::new(remote, GATEWAY_PROBE_PORT),
+                probed.device,
+            );
+        }
+    }
+
+    fn receive(&mut self, message: Message, arrival: &Arrival) -> bool {
+        let (from, now) = (arrival.from.ip(), self.started.elapsed());
         match (message.kind, self.lanes.get_mut(&from)) {
             (Kind::Lane, Some(probed)) if probed.device == Some(arrival.device) => {
                 return probed.update(|path| path.handle_message(message, now));
             }
             (Kind::Query, _) if self.node_ranges.iter().any(|range| range.contains(from)) => {
-                socket.send(&message.answer(self.reach.clone()).encode(), arrival.from, None);
+                let answer = message.answer(self.reach.clone(), self.draining_since.is_some());
+                self.socket.send(&answer.encode(), arrival.from, None);
+                self.watchers.handle_query(SocketAddr::new(from, AGENT_PROBE_PORT), message, now);
             }
             _ => {}
         }
@@ -149,18 +184,36 @@ impl Paths {
 
     fn update_reach(&mut self) {
         let up = self.lanes.values().filter(|probed| probed.path.health() == Health::Up);
-        self.reach = up.map(|probed| probed.member_index).collect();
+        let before =
+            std::mem::replace(&mut self.reach, up.map(|probed| probed.member_index).collect());
+        // A loss must not wait for the nodes' next query. A gain can, which lets the routes go first.
+        if !before.is_subset(&self.reach) {
+            self.tell_nodes();
+        }
+    }
+
+    fn tell_nodes(&mut self) {
+        let (draining, now) = (self.draining_since.is_some(), self.started.elapsed());
+        for (node, answer) in self.watchers.news(&self.reach, draining, now) {
+            self.socket.send(&answer.encode(), node, None);
+        }
     }
 }
 
 impl Probed {
-    /// Says whether `event` changed the lane's health.
+    /// Says whether `event` changed the lane's state.
     fn update(&mut self, event: impl FnOnce(&mut Path)) -> bool {
-        let before = self.path.health();
+        let state = |path: &Path| (path.health(), path.is_draining());
+        let before = state(&self.path);
         event(&mut self.path);
-        let after = self.path.health();
+        let after = state(&self.path);
         if after != before {
-            tracing::info!("the lane to {} is {after:?}", self.name);
+            tracing::info!(
+                "the lane to {} is {:?}{}",
+                self.name,
+                after.0,
+                if after.1 { ", draining" } else { "" }
+            );
         }
         after != before
     }

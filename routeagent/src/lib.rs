@@ -43,9 +43,7 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
     loop {
         let outcome = match watch.assignment() {
             Assignment::Wait => Ok(watch.waiting()),
-            Assignment::Serve(inputs) => {
-                agent.serve(&inputs).await.map(|()| Verdict::good("Ready", ""))
-            }
+            Assignment::Serve(inputs) => agent.serve(&inputs).await,
             Assignment::Leave => agent.leave().await.map(|()| Verdict::good(reason::LEFT, "")),
         };
         let verdict = outcome.unwrap_or_else(|error| Verdict::bad("Failed", format!("{error:#}")));
@@ -61,21 +59,25 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
 }
 
 impl Agent {
-    async fn serve(&mut self, inputs: &NodeInputs) -> Result<()> {
+    async fn serve(&mut self, inputs: &NodeInputs) -> Result<Verdict> {
         let prober = match self.prober.take().filter(|prober| prober.address() == inputs.transit) {
             Some(prober) => self.prober.insert(prober),
             None => self.prober.insert(Prober::start(inputs.transit, &self.wakeup)?),
         };
         prober.aim_at(agent::gateways(inputs).collect());
+        // The routes that an earlier agent left know better than no answers do.
+        let Some(reach) = prober.reach() else {
+            return Ok(Verdict::bad(reason::PENDING, "asking the gateways"));
+        };
         let underlay_mtu = self.host.underlay_mtu(inputs.node.address).await?;
-        self.host.apply(&agent::plan(inputs, &prober.reach(), underlay_mtu)).await?;
+        self.host.apply(&agent::plan(inputs, &reach, underlay_mtu)).await?;
 
         if inputs.slot().is_some() {
             self.gateway_share_is_clean = false;
         } else if !self.gateway_share_is_clean {
             self.clean_gateway_share().await?;
         }
-        Ok(())
+        Ok(Verdict::good("Ready", ""))
     }
 
     async fn leave(&mut self) -> Result<()> {

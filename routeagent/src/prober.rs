@@ -14,13 +14,13 @@ use tokio::{
 use tombolo_api::names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT};
 use tombolo_daemon::{Task, Wakeup};
 use tombolo_host::ProbeSocket;
-use tombolo_plan::agent::GatewayReach;
+use tombolo_plan::agent::{Answer, GatewayReach};
 use tombolo_probe::{Kind, MAX_MESSAGE, Message, Path, TICK};
 
 pub struct Prober {
     address: IpAddr,
     gateways: watch::Sender<Vec<IpAddr>>,
-    reach: watch::Receiver<GatewayReach>,
+    reach: watch::Receiver<Option<GatewayReach>>,
     _task: Task,
 }
 
@@ -29,7 +29,7 @@ impl Prober {
     pub fn start(address: IpAddr, wakeup: &Wakeup) -> Result<Self> {
         let socket = ProbeSocket::bind(address, AGENT_PROBE_PORT)?;
         let (gateways, targets) = watch::channel(Vec::new());
-        let (findings, reach) = watch::channel(GatewayReach::new());
+        let (findings, reach) = watch::channel(None);
         let task = Task::spawn(probe(socket, targets, findings, wakeup.clone()));
         Ok(Self { address, gateways, reach, _task: task })
     }
@@ -42,7 +42,8 @@ impl Prober {
         self.gateways.send_replace(gateways);
     }
 
-    pub fn reach(&self) -> GatewayReach {
+    /// Nothing until every gateway has had time to answer.
+    pub fn reach(&self) -> Option<GatewayReach> {
         self.reach.borrow().clone()
     }
 }
@@ -50,7 +51,7 @@ impl Prober {
 async fn probe(
     socket: ProbeSocket,
     targets: watch::Receiver<Vec<IpAddr>>,
-    findings: watch::Sender<GatewayReach>,
+    findings: watch::Sender<Option<GatewayReach>>,
     wakeup: Wakeup,
 ) {
     let started = Instant::now();
@@ -75,12 +76,16 @@ async fn probe(
                 }
             }
         }
-        let reach: GatewayReach = paths
-            .iter()
-            .filter_map(|(gateway, path)| Some((*gateway, path.reach()?.clone())))
-            .collect();
+        let answer = |(gateway, path): (&IpAddr, &Path)| {
+            Some((
+                *gateway,
+                Answer { members: path.reach()?.clone(), draining: path.is_draining() },
+            ))
+        };
+        let is_known = findings.borrow().is_some() || paths.values().all(Path::is_known);
+        let reach = is_known.then(|| paths.iter().filter_map(answer).collect());
         if reach != *findings.borrow() {
-            tracing::info!("gateways, and the indexes of the members they reach: {reach:?}");
+            tracing::info!("the gateways answer {reach:?}");
             findings.send_replace(reach);
             wakeup.notify_one();
         }

@@ -43,6 +43,9 @@ pub struct LocalGateway {
     /// The node's own address.
     pub address: IpAddr,
     pub transit_addresses: Vec<IpAddr>,
+    /// Its node is cordoned, so traffic is to avoid it.
+    #[serde(default)]
+    pub draining: bool,
 }
 
 /// Another member, reduced to what this cluster accepts of it.

@@ -19,6 +19,7 @@ pub struct NodeFacts {
     pub candidates: Vec<IpAddr>,
     pub pod_ranges: Vec<Range>,
     pub ready: bool,
+    pub cordoned: bool,
     pub as_gateway: Candidate,
 }
 
@@ -46,6 +47,7 @@ impl NodeFacts {
         let pod_ranges = spec.pod_cidrs.iter().flatten().filter_map(|r| r.parse::<Range>().ok());
         let ready =
             status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True");
+        let cordoned = spec.unschedulable == Some(true);
         let as_gateway = Candidate {
             name: node.name_any(),
             label: match labels.get(GATEWAY_LABEL).map(String::as_str) {
@@ -54,7 +56,7 @@ impl NodeFacts {
                 Some("true") => Label::Gateway,
                 Some(_) => Label::Never,
             },
-            healthy: ready && spec.unschedulable != Some(true),
+            healthy: ready && !cordoned,
             control_plane: labels.contains_key("node-role.kubernetes.io/control-plane"),
             has_public_address: annotated.or(external).is_some(),
             zone: labels.get("topology.kubernetes.io/zone").cloned(),
@@ -65,6 +67,7 @@ impl NodeFacts {
             candidates,
             pod_ranges: pod_ranges.filter(|range| range.is_ipv4()).collect(),
             ready,
+            cordoned,
             as_gateway,
         })
     }

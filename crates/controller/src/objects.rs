@@ -130,7 +130,7 @@ impl Objects {
 
         let mut transit_nodes = BTreeMap::new();
         cluster.gateways.clear();
-        for NodeFacts { name, address, pod_ranges, .. } in &nodes {
+        for NodeFacts { name, address, pod_ranges, cordoned, .. } in &nodes {
             let Some(&transit) = addresses.get(name.as_str()) else { continue };
             let (address, transit_addresses) = (*address, vec![transit]);
             if let Some(&slot) = slots.get(name.as_str()) {
@@ -140,6 +140,7 @@ impl Objects {
                     node: name.clone(),
                     address,
                     transit_addresses,
+                    draining: *cordoned,
                 });
             }
             let spec =

@@ -10,11 +10,18 @@ use tombolo_api::{local::PeerClusterSpec, names::NODE_DEVICE};
 use crate::{
     NodeInputs, firewall,
     host::{Device, Hop, HostPlan, Neighbour, Route, Rule, Table, Target, Vxlan, priority},
-    ipv4,
+    ipv4, ranking,
 };
 
-/// The gateways that answer probes, by transit address, with the member indexes that each reaches.
-pub type GatewayReach = BTreeMap<IpAddr, BTreeSet<u16>>;
+/// The gateways that answer probes, by transit address.
+pub type GatewayReach = BTreeMap<IpAddr, Answer>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    /// The indexes of the members that the gateway reaches.
+    pub members: BTreeSet<u16>,
+    pub draining: bool,
+}
 
 pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> HostPlan {
     let forward = |hops, mtu| Target::Forward { hops, source: Some(inputs.transit), mtu };
@@ -51,15 +58,16 @@ pub fn gateways(inputs: &NodeInputs) -> impl Iterator<Item = IpAddr> {
     inputs.cluster.gateways.iter().filter_map(|gateway| ipv4(&gateway.transit_addresses))
 }
 
-/// Those that reach `peer`. When none seems to, the probes may be wrong, so use them all.
 fn gateways_toward(
     peer: &PeerClusterSpec,
     inputs: &NodeInputs,
     reach: &GatewayReach,
 ) -> Vec<IpAddr> {
-    let reaches = |gateway: &IpAddr| reach.get(gateway).is_some_and(|r| r.contains(&peer.index));
-    let working: Vec<IpAddr> = gateways(inputs).filter(reaches).collect();
-    if working.is_empty() { gateways(inputs).collect() } else { working }
+    ranking::best(
+        gateways(inputs).collect(),
+        |gateway| reach.get(gateway).is_some_and(|answer| answer.members.contains(&peer.index)),
+        |gateway| reach.get(gateway).is_some_and(|answer| answer.draining),
+    )
 }
 
 fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
@@ -97,7 +105,11 @@ mod tests {
     const GUARD: &str = "Guard: 10.2.0.0/16 unreachable";
 
     fn west_from(inputs: &NodeInputs, reaching: &[&str]) -> Vec<String> {
-        let reach = reaching.iter().map(|gateway| (ip(gateway), [WEST].into())).collect();
+        let answer = |text: &&str| {
+            let gateway = ip(text.trim_end_matches(" draining"));
+            (gateway, Answer { members: [WEST].into(), draining: text.ends_with(" draining") })
+        };
+        let reach = reaching.iter().map(answer).collect();
         routes_to("10.2.0.0/16", &plan(inputs, &reach, 1500))
     }
 
@@ -105,6 +117,17 @@ mod tests {
     fn a_worker_spreads_over_the_gateways_that_reach_the_peer() {
         assert_eq!(west_from(&on_node(3), &["252.1.0.1", "252.1.0.2"]), [VIA_BOTH, GUARD]);
         assert_eq!(west_from(&on_node(3), &["252.1.0.2"]), [VIA_SECOND, GUARD]);
+    }
+
+    #[test]
+    fn a_draining_gateway_is_avoided_by_its_own_node_too_unless_it_is_the_last() {
+        for node in [1, 3] {
+            assert_eq!(
+                west_from(&on_node(node), &["252.1.0.1 draining", "252.1.0.2"]),
+                [VIA_SECOND, GUARD]
+            );
+            assert_eq!(west_from(&on_node(node), &["252.1.0.2 draining"]), [VIA_SECOND, GUARD]);
+        }
     }
 
     #[test]

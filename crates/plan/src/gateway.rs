@@ -15,7 +15,7 @@ use tombolo_api::{
 use crate::{
     NodeInputs, firewall,
     host::{Device, Hop, HostPlan, Neighbour, Owner, Route, Rule, Table, Target, Vxlan, priority},
-    ipv4,
+    ipv4, ranking,
 };
 
 /// The tunnel from this gateway to one remote gateway.
@@ -38,6 +38,7 @@ pub struct Lane {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LaneFacts {
     pub live: BTreeSet<IpAddr>,
+    pub draining: BTreeSet<IpAddr>,
     pub endpoints: BTreeMap<IpAddr, SocketAddr>,
 }
 
@@ -108,10 +109,11 @@ fn routes_to_peer(
     inputs: &NodeInputs,
     facts: &LaneFacts,
 ) -> Vec<Route> {
-    let mut usable: Vec<&Lane> = lanes.iter().filter(|l| facts.live.contains(&l.transit)).collect();
-    if usable.is_empty() {
-        usable = lanes.iter().collect();
-    }
+    let mut usable = ranking::best(
+        lanes.iter().collect(),
+        |lane| facts.live.contains(&lane.transit),
+        |lane| facts.draining.contains(&lane.transit),
+    );
     usable.sort_by_key(|lane| lane.slot);
     let Some(lowest) = usable.first_chunk::<1>() else { return Vec::new() };
     let hop = |lane: &&Lane| {

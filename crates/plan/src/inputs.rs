@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use serde::{Deserialize, Serialize};
 use tombolo_api::{
     Range, Slot,
-    local::{LocalClusterSpec, PeerClusterSpec, TransitNodeSpec},
+    local::{LocalClusterSpec, LocalGateway, PeerClusterSpec, TransitNodeSpec},
     settings::Cable,
 };
 
@@ -30,7 +30,11 @@ const WIREGUARD_OVERHEAD: u32 = 80;
 impl NodeInputs {
     /// The slot that this node holds as a gateway.
     pub fn slot(&self) -> Option<Slot> {
-        self.cluster.gateways.iter().find(|gateway| gateway.node == self.name).map(|g| g.slot)
+        self.as_gateway().map(|gateway| gateway.slot)
+    }
+
+    pub fn as_gateway(&self) -> Option<&LocalGateway> {
+        self.cluster.gateways.iter().find(|gateway| gateway.node == self.name)
     }
 
     pub(crate) fn routed_peers(&self) -> impl Iterator<Item = (&String, &PeerClusterSpec)> {

@@ -8,6 +8,7 @@ mod firewall;
 pub mod gateway;
 pub mod host;
 mod inputs;
+mod ranking;
 #[cfg(test)]
 mod samples;
 

@@ -44,6 +44,7 @@ pub fn on_node(number: u8) -> NodeInputs {
     };
     let gateway = |n: u8| LocalGateway {
         slot: n - 1,
+        draining: false,
         node: format!("east-{n}"),
         address: node(n).address,
         transit_addresses: node(n).transit_addresses,

@@ -5,7 +5,7 @@
 //! | 2 | `TB` |
 //! | 1 | version, 1 |
 //! | 1 | kind |
-//! | 1 | flags: bit 0 says that the sender hears the receiver |
+//! | 1 | flags: bit 0, the sender hears the receiver; bit 1, it is draining |
 //! | 1 | length of the reach bitmap |
 //! | 4 | the sender's clock, in microseconds |
 //! | 4 | the receiver's last clock reading, plus the time that the sender held it |
@@ -26,6 +26,8 @@ pub struct Message {
     /// Present when the sender hears the receiver: what the receiver's clock would show now if
     /// packets took no time.
     pub echo: Option<u32>,
+    /// The gateway still carries traffic, and asks to be used only as a last resort.
+    pub draining: bool,
     pub reach: Reach,
 }
 
@@ -41,11 +43,12 @@ pub const MAX_MESSAGE: usize = 14 + u8::MAX as usize;
 
 const MAGIC: [u8; 3] = [b'T', b'B', 1];
 const HEARS_YOU: u8 = 1;
+const DRAINING: u8 = 2;
 
 impl Message {
     /// A gateway's reply to this query.
-    pub fn answer(&self, reach: Reach) -> Self {
-        Self { kind: Kind::Answer, clock: 0, echo: Some(self.clock), reach }
+    pub fn answer(&self, reach: Reach, draining: bool) -> Self {
+        Self { kind: Kind::Answer, clock: 0, echo: Some(self.clock), draining, reach }
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -57,7 +60,7 @@ impl Message {
                 *byte |= 1 << (index % 8);
             }
         }
-        let flags = if self.echo.is_some() { HEARS_YOU } else { 0 };
+        let flags = u8::from(self.echo.is_some()) * HEARS_YOU + u8::from(self.draining) * DRAINING;
         let (clock, echo) = (self.clock.to_be_bytes(), self.echo.unwrap_or(0).to_be_bytes());
         [&MAGIC[..], &[self.kind as u8, flags, length], &clock, &echo, &bitmap].concat()
     }
@@ -72,6 +75,7 @@ impl Message {
             kind: [Kind::Lane, Kind::Query, Kind::Answer].into_iter().find(|k| *k as u8 == kind)?,
             clock: u32::from_be_bytes(clock),
             echo: (flags & HEARS_YOU != 0).then_some(u32::from_be_bytes(echo)),
+            draining: flags & DRAINING != 0,
             reach: (0..u16::from(length) * 8).filter(is_set).collect(),
         })
     }
@@ -88,8 +92,14 @@ mod tests {
 
     #[test]
     fn an_answer_has_the_documented_bytes() {
-        let query = Message { kind: Kind::Query, clock: 258, echo: None, reach: Reach::new() };
-        assert_eq!(query.answer([1, 10].into()).encode(), ANSWER);
+        let query = Message {
+            kind: Kind::Query,
+            clock: 258,
+            echo: None,
+            draining: false,
+            reach: Reach::new(),
+        };
+        assert_eq!(query.answer([1, 10].into(), false).encode(), ANSWER);
     }
 
     #[test]
@@ -106,9 +116,10 @@ mod tests {
         fn a_message_survives_the_wire(
             clock: u32,
             echo: Option<u32>,
+            draining: bool,
             reach in prop::collection::btree_set(0u16..1024, 0..300),
         ) {
-            let message = Message { kind: Kind::Lane, clock, echo, reach };
+            let message = Message { kind: Kind::Lane, clock, echo, draining, reach };
             prop_assert_eq!(Message::decode(&message.encode()), Some(message));
         }
     }

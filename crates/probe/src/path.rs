@@ -37,10 +37,15 @@ impl Path {
     /// Returns the probe to send.
     pub fn handle_tick(&mut self, kind: Kind, now: Duration) -> Message {
         self.silent_ticks = self.silent_ticks.saturating_add(1);
+        self.probe(kind, now)
+    }
+
+    /// A probe out of turn, for news that should not wait for the next tick.
+    pub fn probe(&self, kind: Kind, now: Duration) -> Message {
         let echo = self.last.as_ref().filter(|_| self.hears()).map(|(message, heard_at)| {
             message.clock.wrapping_add(micros(now.saturating_sub(*heard_at)))
         });
-        Message { kind, clock: micros(now), echo, reach: Reach::new() }
+        Message { kind, clock: micros(now), echo, draining: false, reach: Reach::new() }
     }
 
     pub fn handle_message(&mut self, message: Message, now: Duration) {
@@ -62,9 +67,13 @@ impl Path {
         }
     }
 
-    /// For how long nothing has been heard.
-    pub fn silence(&self) -> Duration {
-        TICK * self.silent_ticks
+    pub fn is_draining(&self) -> bool {
+        self.last.as_ref().is_some_and(|(message, _)| message.draining)
+    }
+
+    /// Whether there has been time to tell how the path is.
+    pub fn is_known(&self) -> bool {
+        self.last.is_some() || !self.hears()
     }
 
     /// A smoothed round trip, while the path is up.
@@ -83,7 +92,7 @@ impl Path {
     }
 }
 
-fn micros(time: Duration) -> u32 {
+pub(crate) fn micros(time: Duration) -> u32 {
     // Only differences matter, so the high bits can go.
     time.as_micros() as u32
 }
@@ -142,7 +151,13 @@ mod tests {
     #[test]
     fn an_echo_of_an_earlier_process_does_not_spoil_the_round_trip() {
         let mut path = Path::default();
-        let echo = |echo| Message { kind: Kind::Lane, clock: 0, echo, reach: Reach::new() };
+        let echo = |echo| Message {
+            kind: Kind::Lane,
+            clock: 0,
+            echo,
+            draining: false,
+            reach: Reach::new(),
+        };
         path.handle_message(echo(Some(4_000_000_000)), Duration::from_millis(50));
         path.handle_tick(Kind::Lane, Duration::from_millis(100));
         path.handle_message(echo(Some(100_000)), Duration::from_millis(103));

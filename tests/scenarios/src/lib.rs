@@ -2,6 +2,8 @@
 
 pub mod api;
 pub mod dns;
+pub mod flows;
+pub mod losses;
 pub mod objects;
 mod set;
 pub mod stage;

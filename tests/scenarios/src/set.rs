@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel};
 
-use crate::{contains, eventually, repository};
+use crate::{contains, equal, eventually, repository};
 
 pub const IMAGE: &str = "localhost/tombolo:dev";
 
@@ -108,6 +108,14 @@ impl Set {
             others.try_for_each(|other| contains(&status, &format!("\n{other} Routed ")))
         };
         in_parallel(members, |member| eventually("the tunnels", || check(member))).map(drop)
+    }
+
+    /// Waits until the worker on node 3 spreads the traffic for `server` over so many gateways.
+    pub fn gateways_in_use(&self, cluster: &str, server: &Pod, count: usize) -> Result<()> {
+        let hops = format!("ip route show table 7100 match {} | grep -c via", server.ip());
+        eventually("the worker's route", || {
+            equal(self.cluster(cluster).node(3).sh(&hops)?, format!("{count}\n"))
+        })
     }
 
     /// What `tombolo status` prints, with single spaces between its columns.

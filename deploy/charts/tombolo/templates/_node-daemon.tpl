@@ -26,6 +26,8 @@ kind: DaemonSet
 metadata:
   {{- include "tombolo.metadata" .name | nindent 2 }}
 spec:
+  # Lets traffic come back to a new pod before a rolling update stops the next.
+  minReadySeconds: 1
   selector:
     matchLabels:
       {{- include "tombolo.selector" .name | nindent 6 }}

@@ -4,7 +4,10 @@ use std::{env, process::ExitCode, time::Instant};
 
 use anyhow::{Result, ensure};
 use tombolo_lab::{ClusterSpec, Pod, ProxyMode, in_parallel, wait_for};
-use tombolo_scenarios::{IMAGE, PATIENCE, Set, contains, equal, eventually, repository, traffic};
+use tombolo_scenarios::{
+    IMAGE, PATIENCE, Set, contains, equal, eventually, flows::Flows, losses::Loss, repository,
+    traffic,
+};
 
 struct Demo {
     started: Instant,
@@ -38,6 +41,7 @@ impl Demo {
         let (client, server) = (&pods[0], &pods[1]);
         self.join(&set, client, server)?;
         self.send_traffic(&set, client, server)?;
+        self.lose_gateway(&set, client, server)?;
         self.export(&set, client)?;
 
         self.step("The status shows the clusters, the gateways and each tunnel");
@@ -101,6 +105,17 @@ impl Demo {
         );
         eventually("kube-proxy", || traffic::get(&client.network()?, address, "/"))?;
         contains(&in_pod(client, &format!("wget -qO- http://{address}/"))?, "west/nginx")
+    }
+
+    fn lose_gateway(&mut self, set: &Set, client: &Pod, server: &Pod) -> Result<()> {
+        self.step("A gateway's cable is cut under traffic, and no connection breaks");
+        let flows = Flows::start(client, server)?;
+        let _cut = Loss::CableCut.stage(set.cluster("east"))?;
+        let gap = flows.all_pass()?.longest_gap;
+        println!(
+            "Cut east-1 off. Every TCP connection lives on, and no UDP flow paused for more than {gap:.0?}."
+        );
+        Ok(())
     }
 
     fn export(&mut self, set: &Set, client: &Pod) -> Result<()> {

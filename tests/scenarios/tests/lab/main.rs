@@ -6,6 +6,7 @@ mod broker;
 mod conformance;
 mod coredns;
 mod exports;
+mod failover;
 mod karmada;
 mod kernel_wireguard;
 mod leaving;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
         network::SCENARIOS,
         traps::SCENARIOS,
         kernel_wireguard::SCENARIOS,
+        failover::SCENARIOS,
         conformance::SCENARIOS,
         services::SCENARIOS,
         coredns::SCENARIOS,
