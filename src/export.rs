@@ -9,12 +9,12 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 use tombolo_api::{
     condition::{self, DNS_RESOLVES, READY, SERVICE_DISCOVERY},
-    local::Conditions,
+    local::{Conditions, PeerCluster},
     mcs::{CONFLICT, ServiceExport, VALID, ZONE},
-    names::PREFER_ANNOTATION,
+    names::{LOCAL, PREFER_ANNOTATION},
     shared::Preference,
 };
-use tombolo_daemon::api::{apply, bounded, found};
+use tombolo_daemon::api::{self, apply, bounded, found};
 use tombolo_services::is_foreign;
 
 use crate::{installation, target::Target, terminal::say};
@@ -76,6 +76,15 @@ pub async fn export(Export::Service { name, prefer }: Export, target: &Target) -
         "{name} is an ExternalName Service, which has no endpoints to export"
     );
 
+    for preferred in prefer.iter().flat_map(|prefer| &prefer.0) {
+        let is_known = [LOCAL, &cluster.spec.member].contains(&preferred.as_str())
+            || bounded(api::ours::<PeerCluster>(&client).get_opt(preferred)).await?.is_some();
+        if !is_known {
+            say(&format!(
+                "warning: no member is named {preferred}, so it is passed over until one joins"
+            ));
+        }
+    }
     let exports = Api::<ServiceExport>::namespaced(client, &namespace);
     let present = own_export(&exports, &name).await?;
     if present.is_none() || prefer.is_some() {

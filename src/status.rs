@@ -22,7 +22,7 @@ pub async fn run(target: &Target) -> Result<()> {
         Some(snapshot) => terminal::print(&tables::member(&snapshot, Timestamp::now())?),
         None if installation::settings_map(&client).await?.is_some() => {
             bail!(
-                "Tombolo is installed, but its controller has not run: see `kubectl -n {NAMESPACE} get pods`"
+                "Tombolo is installed, but its controller has not started yet. If that lasts, see `kubectl -n {NAMESPACE} get pods`"
             )
         }
         None => broker(&client).await,

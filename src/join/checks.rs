@@ -14,7 +14,7 @@ use tombolo_controller::{
 use tombolo_daemon::api::bounded;
 use tombolo_plan::{admission::Local, choice::Label};
 
-use crate::installation;
+use crate::{installation, terminal::say};
 
 /// Most are the controller's own checks, so `helm install` is held to the same rules.
 pub async fn run(
@@ -54,6 +54,16 @@ pub async fn run(
     let local = survey.local(&invitation.member, settings, &nodes, roster.as_ref());
     survey::check_ranges(&local, &nodes, roster.as_ref())?;
     check_pod_addresses(client, &nodes).await?;
+    let others = roster.iter().flat_map(|roster| &roster.others);
+    let unlike: Vec<&String> =
+        others.filter(|m| m.advertisement.cable != local.cable).map(|m| &m.name).collect();
+    if !unlike.is_empty() {
+        say(&format!(
+            "warning: no traffic will pass to {}, whose cable is not {}",
+            text::short_list(&unlike),
+            local.cable
+        ));
+    }
     Ok(local)
 }
 

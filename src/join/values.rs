@@ -1,6 +1,6 @@
 //! Turns `join`'s flags and files into chart values.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 use tombolo_api::{invitation::Invitation, settings::Settings, text};
@@ -32,6 +32,12 @@ pub fn gather(
         );
         let yaml = text::decode(&bytes)
             .with_context(|| format!("{name} is not text: save it as UTF-8"))?;
+        // Helm would name our copy of the file.
+        if let Err(error) = serde_saphyr::from_str::<Value>(&yaml) {
+            let error = error.to_string();
+            let problem = error.lines().next().unwrap_or_default().trim_start_matches("error: ");
+            bail!("{name} is not YAML: {problem}. Look for tabs and no-break spaces");
+        }
         release.add_values(&yaml)?;
     }
     release.add_values(&from_flags(args, invitation).to_string())?;

@@ -58,6 +58,7 @@ pub struct AdvertisementSpec {
 pub struct Gateway {
     pub slot: Slot,
     pub node: String,
+    #[schemars(with = "Vec<String>")]
     pub transit_addresses: Vec<IpAddr>,
     pub lanes: Vec<Lane>,
 }
@@ -79,6 +80,7 @@ pub struct Lane {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Candidate {
+    #[schemars(with = "String")]
     pub address: IpAddr,
     pub port: u16,
 }

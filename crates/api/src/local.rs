@@ -41,7 +41,9 @@ pub struct LocalGateway {
     pub slot: Slot,
     pub node: String,
     /// The node's own address.
+    #[schemars(with = "String")]
     pub address: IpAddr,
+    #[schemars(with = "Vec<String>")]
     pub transit_addresses: Vec<IpAddr>,
     /// Its node is cordoned, so traffic is to avoid it.
     #[serde(default)]
@@ -82,7 +84,9 @@ pub struct PeerClusterSpec {
 #[serde(rename_all = "camelCase")]
 pub struct TransitNodeSpec {
     /// The node's own address.
+    #[schemars(with = "String")]
     pub address: IpAddr,
+    #[schemars(with = "Vec<String>")]
     pub transit_addresses: Vec<IpAddr>,
     #[serde(default)]
     pub pod_ranges: Vec<Range>,

@@ -75,6 +75,7 @@ pub struct ServiceImportSpec {
     #[serde(flatten)]
     pub shape: Shape,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
     pub ips: Vec<IpAddr>,
 }
 

@@ -45,6 +45,7 @@ pub struct SharedSliceSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Endpoint {
     /// The pod's real address.
+    #[schemars(with = "String")]
     pub address: IpAddr,
     pub ready: bool,
     pub serving: bool,

@@ -1,6 +1,8 @@
 //! How quickly exports take effect in another cluster, and how many DNS queries are answered.
+//! The argument `first` or `many` runs that part alone.
 
 use std::{
+    collections::BTreeSet,
     net::Ipv4Addr,
     time::{Duration, Instant},
 };
@@ -12,7 +14,6 @@ use tombolo_scenarios::{
     PATIENCE, Set,
     api::Api,
     dns::{self, RecordType},
-    eventually,
     objects::{self, EXPORTS, IMPORTS, SERVICES, SLICES},
     percentile, traffic,
 };
@@ -25,6 +26,9 @@ struct Bench {
     backend: Ipv4Addr,
 }
 
+/// Says whether its target was met.
+type Part = fn(&Bench) -> Result<bool>;
+
 fn main() -> Result<()> {
     // Every node's kube-proxy shares the machine with the API servers, so there is one gateway
     // and one worker on each side.
@@ -36,9 +40,19 @@ fn main() -> Result<()> {
     let (east, west) = (Api::open(set.cluster("east"))?, Api::open(set.cluster("west"))?);
     let (client, backend) = (set.pod("east", 2)?.network()?, set.pod("west", 2)?.ip());
     let bench = Bench { set, east, west, client, backend };
-    let met =
-        [bench.first_request()?, bench.endpoint_change()?, bench.dns()?, bench.many_at_once()?];
-    ensure!(met == [true; 4], "a target was missed");
+    let parts: [(&str, Part); 4] = [
+        ("first", Bench::first_request),
+        ("change", Bench::endpoint_change),
+        ("dns", Bench::dns),
+        ("many", Bench::many_at_once),
+    ];
+    let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let mut met = true;
+    for (_, part) in parts.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name))
+    {
+        met &= part(&bench)?;
+    }
+    ensure!(met, "a target was missed");
     Ok(())
 }
 
@@ -147,17 +161,18 @@ impl Bench {
                 (worker..COUNT).step_by(8).try_for_each(|n| work(&format!("many-{n}")))
             })
         };
+        // Real nodes have cores of their own. Here their rewriting of rules would be all that is measured.
+        for cluster in self.set.lab.clusters() {
+            (1..=2).try_for_each(|node| cluster.stop_kube_proxy(node))?;
+        }
         for_all(&|name| self.make_service(name))?;
-        let last = self.set.cluster_ip("west", "many-999")?;
-        eventually("west's kube-proxy", || {
-            traffic::get(&self.set.cluster("west").node(2), last, "/")
-        })?;
 
         let imports = self.east.watch(&format!("{IMPORTS}?watch=1&resourceVersion=0"))?;
         let started = Instant::now();
         for_all(&|name| self.west.request("POST", EXPORTS, &objects::export(name)).map(drop))?;
-        let mut ready = std::collections::BTreeSet::new();
-        for event in imports {
+        println!("West's API server took {COUNT} exports in {:.1?}", started.elapsed());
+        let mut ready = BTreeSet::new();
+        for event in imports.take_while(|_| started.elapsed() < PATIENCE) {
             let import = &event?["object"];
             let name = import["metadata"]["name"].as_str().unwrap_or_default();
             // An import gets its IP last, after its slices and its Service.

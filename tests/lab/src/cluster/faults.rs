@@ -37,6 +37,11 @@ impl Cluster {
         self.site.set_carrier(self.find_node(node)?.host(), true)
     }
 
+    /// Kills a node's kube-proxy for good. Its rules stay as they are.
+    pub fn stop_kube_proxy(&self, node: usize) -> Result<()> {
+        self.find_node(node)?.machine.stop("kube-proxy")
+    }
+
     /// Kills the API server. Connections to it are refused from then on.
     pub fn stop_api_server(&self) -> Result<()> {
         self.control_plane.stop(API_SERVER)

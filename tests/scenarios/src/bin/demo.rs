@@ -130,7 +130,7 @@ impl Demo {
         wait_for("CoreDNS", 2 * PATIENCE, || {
             contains(&set.status("east")?, "clusterset.local: resolve.")
         })?;
-        eventually("the import", || client.exec(&["wget", "-qO-", "-T3", url]))?;
+        eventually("the import", || client.exec(&["timeout", "3", "wget", "-qO-", url]))?;
         contains(&in_pod(client, &format!("wget -qO- {url}"))?, "west/nginx")
     }
 

@@ -34,6 +34,9 @@ fn write_bad_files(world: &World) -> Result<()> {
     write(world, "edited", &good.render().replace("token: \"e", "token: \"E"))?;
     write(world, "closed-port", &good.render().replace(":6443", ":6444"))?;
     write(world, "other-server", &good.render().replace(&good.broker, "https://172.18.1.10:6443"))?;
+    write(world, "tabs.yaml", "gateway:\n\tcount: 1\n")?;
+    write(world, "comments.yaml", "\u{feff}# cable: vxlan\r\n")?;
+    write(world, "vxlan.yaml", "\u{feff}cable: vxlan\r\n")?;
     write(world, "other-file", "apiVersion: v1\nkind: Config\n")
 }
 
@@ -62,6 +65,7 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         ("north", "north.invitation --pod-cidr 10.9.0.0/16", "outside the given pod ranges"),
         ("north", "north.invitation --set podCIDRs={10.3.0.1/16}", "write 10.3.0.0/16"),
         ("north", "north.invitation --set cabel=vxlan", "cabel"),
+        ("north", "north.invitation -f tabs.yaml", "tabs.yaml is not YAML"),
         ("north", "north.invitation --gateway south-1", "choose from north-1"),
         ("nowhere", "north.invitation", "Choose a context with --context"),
         (
@@ -82,7 +86,10 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         without_helm.args(["--context=north", "join", "north.invitation"]).run(),
         "`helm` is not on the PATH",
     )?;
-    contains(&world.join("north", "--dry-run")?, "Nothing was changed")?;
+    contains(
+        &world.join("north", "--dry-run -f comments.yaml -f vxlan.yaml")?,
+        "no traffic will pass to east, west, whose cable is not vxlan",
+    )?;
     equal(objects(world, "north")?, before)?;
     traffic::reaches(&east, &west)
 }

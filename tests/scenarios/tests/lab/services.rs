@@ -86,8 +86,8 @@ fn export_refuses_what_cannot_work_and_an_early_export_waits_for_its_service(
     service.condition("west", "tombolo.dev/prefer", "False/Ignored")?;
     service.reaches("east", 42, &["west"])?;
     contains(
-        &world.tombolo("west", "export service early")?,
-        "early.default.svc.clusterset.local",
+        &world.tombolo("west", "export service early --prefer wset")?,
+        "warning: no member is named wset",
     )?;
     world.kubectl("west", "delete service early")?;
     service.is_gone()?;
