@@ -33,24 +33,28 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
         return remove(key, local, present).await;
     };
 
-    let import =
-        save(&local.imports, import::import(key, &merged, present.as_deref()), present).await?;
+    let mut wanted = import::import(key, &merged, present.as_deref());
+    // A new import is born with its IP, which saves a write. A failure is met again below.
+    if present.is_none()
+        && let Ok(service) = derive_service(key, local, &merged.shape, &wanted, queue).await
+    {
+        wanted.spec.ips = import::ips(&service);
+    }
+    let import = save(&local.imports, wanted, present).await?;
     let stated = merged.prefer.as_ref().and_then(|text| text.parse().ok());
     let preferred = import::preferred(
         stated.as_ref().unwrap_or(&view.context.settings.prefer),
         &view.context.member,
     );
     let slices = import::slices(key, &merged.shape, &import, &offers, &preferred);
-    // Endpoints first: kube-proxy refuses connections to a Service that has none.
     let derived = async {
         sync_slices(local, ours(&local.slices, key), slices).await?;
-        derive_service(key, local, &merged.shape, &import).await
+        derive_service(key, local, &merged.shape, &import, queue).await
     };
     let (import, outcome) = match derived.await {
         Ok(service) => {
             let mut with_ips = ServiceImport::clone(&import);
-            let ips = service.spec.iter().flat_map(|spec| spec.cluster_ips.iter().flatten());
-            with_ips.spec.ips = ips.filter_map(|ip| ip.parse().ok()).collect();
+            with_ips.spec.ips = import::ips(&service);
             (save(&local.imports, with_ips, Some(import)).await?, Ok(()))
         }
         Err(error) => (import, Err(error)),
@@ -84,6 +88,7 @@ async fn derive_service(
     local: &Local,
     shape: &Shape,
     import: &ServiceImport,
+    queue: &Queue,
 ) -> Result<Arc<Service>> {
     let mut present = ours(&local.services, key).pop();
     if let Some(wrong) =
@@ -92,6 +97,12 @@ async fn derive_service(
         local.services.delete(&wrong).await?;
     }
     let mut wanted = import::service(key, shape, import, present.as_deref());
+    // A Service that was made before its import can wait for its owner.
+    if present.as_ref().is_some_and(|service| service.owner_references().is_empty())
+        && queue.defer_if_busy(key.to_string())
+    {
+        wanted.metadata.owner_references = None;
+    }
     let asks_for_its_old_ip = present.is_none() && !import.spec.ips.is_empty();
     match save(&local.services, wanted.clone(), present).await {
         Err(error)

@@ -14,6 +14,7 @@ use tombolo_scenarios::{
     PATIENCE, Set,
     api::Api,
     dns::{self, RecordType},
+    equal, eventually,
     objects::{self, EXPORTS, IMPORTS, SERVICES, SLICES},
     percentile, traffic,
 };
@@ -175,7 +176,6 @@ impl Bench {
         for event in imports.take_while(|_| started.elapsed() < PATIENCE) {
             let import = &event?["object"];
             let name = import["metadata"]["name"].as_str().unwrap_or_default();
-            // An import gets its IP last, after its slices and its Service.
             if name.starts_with("many-")
                 && import["spec"]["ips"][0].is_string()
                 && ready.insert(name.to_owned())
@@ -184,6 +184,21 @@ impl Bench {
                 break;
             }
         }
+        let slices = format!("{SLICES}?resourceVersion=0&labelSelector=tombolo.dev/managed");
+        eventually("the last slices", || {
+            let count = self.east.request("GET", &slices, &Value::Null)?["items"]
+                .as_array()
+                .map_or(0, |all| {
+                    all.iter()
+                        .filter(|s| {
+                            s["metadata"]["name"]
+                                .as_str()
+                                .is_some_and(|name| name.contains("-many-"))
+                        })
+                        .count()
+                });
+            equal(count, ready.len())
+        })?;
         let taken = started.elapsed();
         println!(
             "{} of {COUNT} services exported at once are imported in east after {taken:.1?} (target: 60 s)",

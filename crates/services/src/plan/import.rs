@@ -1,6 +1,6 @@
 //! The local objects of an import: the ServiceImport, its Service and its EndpointSlices.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::{
     api::{
@@ -85,6 +85,11 @@ pub fn service(
     // An older API server knows no other value, and the slices' hints do the routing anyway.
     spec.traffic_distribution = shape.traffic_distribution.as_ref().map(|_| "PreferClose".into());
     service
+}
+
+pub fn ips(service: &Service) -> Vec<IpAddr> {
+    let ips = service.spec.iter().flat_map(|spec| spec.cluster_ips.iter().flatten());
+    ips.filter_map(|ip| ip.parse().ok()).collect()
 }
 
 pub fn is_headless(service: &Service) -> bool {

@@ -128,7 +128,6 @@ spec:
                             items:
                               properties:
                                 address:
-                                  format: ip
                                   type: string
                                 port:
                                   format: uint16
@@ -171,7 +170,6 @@ spec:
                       type: integer
                     transitAddresses:
                       items:
-                        format: ip
                         type: string
                       type: array
                   required:
@@ -369,7 +367,6 @@ spec:
                   properties:
                     address:
                       description: The pod's real address.
-                      format: ip
                       type: string
                     hostname:
                       nullable: true

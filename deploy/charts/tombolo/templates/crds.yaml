@@ -47,8 +47,11 @@ spec:
                   properties:
                     address:
                       description: The node's own address.
-                      format: ip
                       type: string
+                    draining:
+                      default: false
+                      description: Its node is cordoned, so traffic is to avoid it.
+                      type: boolean
                     node:
                       type: string
                     slot:
@@ -58,7 +61,6 @@ spec:
                       type: integer
                     transitAddresses:
                       items:
-                        format: ip
                         type: string
                       type: array
                   required:
@@ -263,7 +265,6 @@ spec:
                             items:
                               properties:
                                 address:
-                                  format: ip
                                   type: string
                                 port:
                                   format: uint16
@@ -306,7 +307,6 @@ spec:
                       type: integer
                     transitAddresses:
                       items:
-                        format: ip
                         type: string
                       type: array
                   required:
@@ -447,7 +447,6 @@ spec:
             properties:
               address:
                 description: The node's own address.
-                format: ip
                 type: string
               podRanges:
                 default: []
@@ -457,7 +456,6 @@ spec:
                 type: array
               transitAddresses:
                 items:
-                  format: ip
                   type: string
                 type: array
             required:
