@@ -112,7 +112,7 @@ impl World {
 pub fn kernel_state(node: &Host) -> Result<String> {
     node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
            ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
-         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | sort")
+         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | grep -v KUBE- | sort")
 }
 
 impl Deref for World {
