@@ -149,9 +149,10 @@ fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
     let advertised = || world.kubectl("hub", "get advertisements -A -o jsonpath={..spec}");
     let before = (advertised()?, kernel_state(&world.cluster("west").node(3))?);
     for (file, message) in [
+        // First, while north has no credential of its own.
+        ("expired", "! the invitation for north expired"),
         ("north.invitation", "! east's pod range 10.1.0.0/23 overlaps north's pod range"),
         ("east.invitation", "! another cluster has already joined as east"),
-        ("expired", "! the invitation for north expired"),
         ("closed-port", "! cannot reach the broker"),
     ] {
         world.helm_chart("north", "upgrade --install", file, "--set podCIDRs={10.0.0.0/14}")?;
