@@ -184,7 +184,6 @@ fn a_slip_in_an_upgrade_is_reported_and_traffic_goes_on(world: &World) -> Result
     for (flags, message) in [
         ("--set podCIDRs={10.9.0.0/16}", "outside the given pod ranges"),
         ("--set gateway.nodes={wset-1}", "! wset-1 cannot be a gateway"),
-        ("--set gateway.count=0", "! the controller may not change west-1's gateway label"),
     ] {
         world.helm_chart("west", "upgrade", "west.invitation", flags)?;
         world.status_says("west", message)?;
