@@ -1,11 +1,12 @@
 //! Makes one service's local objects match what the set exports.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::ResourceExt;
+use tokio::time::sleep;
 use tombolo_api::{
     condition::{self, READY, Verdict},
     mcs::{
@@ -19,6 +20,9 @@ use crate::{
     plan::{Offer, export::is_foreign, import, merge},
     watches::{Local, View},
 };
+
+const OLD_IP_ATTEMPTS: u32 = 20;
+const OLD_IP_PAUSE: Duration = Duration::from_millis(250);
 
 pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
     let local = &*view.local;
@@ -103,16 +107,20 @@ async fn derive_service(
     {
         wanted.metadata.owner_references = None;
     }
-    let asks_for_its_old_ip = present.is_none() && !import.spec.ips.is_empty();
-    match save(&local.services, wanted.clone(), present).await {
-        Err(error)
-            if asks_for_its_old_ip && api::describe(&error).contains("failed to allocate") =>
-        {
-            wanted.spec.get_or_insert_default().cluster_ip = None;
-            local.services.save(&wanted).await
-        }
-        saved => saved,
+    if present.is_some() || import.spec.ips.is_empty() {
+        return save(&local.services, wanted, present).await;
     }
+    // The API server frees a deleted Service's IP a moment after it reports the deletion.
+    for _ in 0..OLD_IP_ATTEMPTS {
+        match local.services.save(&wanted).await {
+            Err(error) if api::describe(&error).contains("failed to allocate") => {
+                sleep(OLD_IP_PAUSE).await
+            }
+            saved => return saved,
+        }
+    }
+    wanted.spec.get_or_insert_default().cluster_ip = None;
+    local.services.save(&wanted).await
 }
 
 async fn sync_slices(
