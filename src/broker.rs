@@ -1,5 +1,7 @@
 //! `tombolo broker init`, and the broker's own settings.
 
+mod recovery;
+
 use anyhow::{Context, Result, ensure};
 use http::Uri;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
@@ -9,6 +11,7 @@ use tombolo_api::{Range, names::BROKER};
 use tombolo_daemon::api::bounded;
 use tombolo_plan::allocation::{ALIAS_PREFIX, Pools, TRANSIT_PREFIX};
 
+use self::recovery::Memory;
 use crate::{helm::Release, target::Target, terminal::say};
 
 #[derive(clap::Subcommand)]
@@ -28,6 +31,9 @@ pub struct InitArgs {
     /// Where members' alias blocks come from [default: 248.0.0.0/6]
     #[arg(long, value_name = "RANGE")]
     alias_pool: Option<Range>,
+    /// After the broker has lost data: take the set's identity and addresses from this member
+    #[arg(long, value_name = "CONTEXT")]
+    recover_from: Option<String>,
 }
 
 /// What the broker chart was given.
@@ -38,10 +44,18 @@ pub struct Broker {
 }
 
 pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
-    let mut release = Release::of_broker(target, &target.connect().await?).await?;
+    let client = target.connect().await?;
+    let memory = match args.recover_from {
+        Some(context) => {
+            Some(Memory::read(&Target { context: Some(context), ..target.clone() }, &client).await?)
+        }
+        None => None,
+    };
+    let mut release = Release::of_broker(target, &client).await?;
     release.keep_values()?;
     let given = [
         ("url", args.url),
+        ("clusterSet", memory.as_ref().map(|memory| memory.cluster_set.clone())),
         ("transitPool", args.transit_pool.map(String::from)),
         ("aliasPool", args.alias_pool.map(String::from)),
     ];
@@ -50,7 +64,10 @@ pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
     release.add_values(&Value::Object(values).to_string())?;
     pools(&serde_saphyr::from_str(&release.render("settings.yaml")?)?)?;
     release.install()?;
-    say("The broker is ready. Next: tombolo invite NAME...");
+    match memory {
+        Some(memory) => memory.restore(&client).await?,
+        None => say("The broker is ready. Next: tombolo invite NAME..."),
+    }
     Ok(())
 }
 
@@ -63,7 +80,10 @@ impl Broker {
         )?;
         let namespace = bounded(Api::<Namespace>::all(client.clone()).get(BROKER)).await?;
         Ok(Self {
-            cluster_set: namespace.uid().unwrap_or_default(),
+            cluster_set: setting(&settings, "clusterSet")
+                .map(str::to_owned)
+                .or(namespace.uid())
+                .unwrap_or_default(),
             url: setting(&settings, "url").map(str::to_owned),
             pools: pools(&settings)?,
         })

@@ -51,7 +51,8 @@ pub async fn run(role: Role, target: &Target) -> Result<()> {
         Role::Controller { daemon, dns_listen, dns_ttl } => {
             let readiness = daemon.start().await?;
             let dns = dns_listen.map(|address| (address, dns_ttl));
-            tombolo_controller::run(client, daemon.name, dns, readiness).await
+            tombolo_controller::run(client, daemon.name, dns, StateDir(STATE_DIR.into()), readiness)
+                .await
         }
         Role::Gateway(daemon) => tombolo_gateway::run(daemon.on_node(client).await?).await,
         Role::RouteAgent(daemon) => {

@@ -1,7 +1,7 @@
 //! Chooses where to send each lane's packets. No I/O.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
@@ -32,7 +32,12 @@ impl Endpoints {
     }
 
     /// A live lane keeps its endpoint. A silent one tries each in turn.
-    pub fn choose(&mut self, lanes: &[Lane], live: &BTreeSet<IpAddr>, now: Instant) -> ByLane {
+    pub fn choose(
+        &mut self,
+        lanes: &[Lane],
+        is_live: impl Fn(&IpAddr) -> bool,
+        now: Instant,
+    ) -> ByLane {
         let mut before = std::mem::take(&mut self.attempts);
         for lane in lanes {
             let proven = self.proven.get(&lane.transit).copied();
@@ -40,7 +45,7 @@ impl Endpoints {
             let all: Vec<SocketAddr> = lane.candidates.iter().copied().chain(unlisted).collect();
             let (endpoint, since) = match before.remove(&lane.transit) {
                 None => (proven.or(all.first().copied()), now),
-                Some(old) if live.contains(&lane.transit) => (Some(old.endpoint), now),
+                Some(old) if is_live(&lane.transit) => (Some(old.endpoint), now),
                 Some(old) if old.candidates != lane.candidates => (all.first().copied(), now),
                 Some(old) if now < old.since + TRIAL => (Some(old.endpoint), old.since),
                 Some(old) => {
@@ -100,8 +105,7 @@ mod tests {
                 candidates: candidates.iter().copied().map(at).collect(),
                 ranges: Vec::new(),
             };
-            let live = live.then_some(LANE).into_iter().collect();
-            endpoints.choose(&[lane], &live, start + Duration::from_secs(second))[&LANE].port()
+            endpoints.choose(&[lane], |_| live, start + Duration::from_secs(second))[&LANE].port()
         };
         steps.iter().map(step).collect()
     }

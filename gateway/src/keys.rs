@@ -5,34 +5,57 @@ use tombolo_api::{SLOTS, Slot};
 use tombolo_daemon::StateDir;
 use wireguard_control::Key;
 
-/// One for each remote slot.
-pub struct Keys(Vec<Key>);
+pub struct Keys {
+    /// One for each remote slot.
+    private: Vec<Key>,
+    pub generation: u32,
+}
+
+/// A decimal number. Keys without this file are of generation 0.
+const GENERATION_FILE: &str = "key-generation";
 
 impl Keys {
-    pub fn load_or_create(state: &StateDir) -> Result<Self> {
-        (0..SLOTS).map(|slot| load_or_create(state, slot)).collect::<Result<_>>().map(Self)
+    /// A node that has no keys gets some of this `generation`.
+    pub fn load_or_create(state: &StateDir, generation: u32) -> Result<Self> {
+        if state.read(&file(0))?.is_none() {
+            return Self::create(state, generation);
+        }
+        let private = (0..SLOTS).map(|slot| load_or_create(state, slot)).collect::<Result<_>>()?;
+        Ok(Self { private, generation: state.recall(GENERATION_FILE).unwrap_or(0) })
+    }
+
+    /// Replaces the node's keys. The generation is written last, so a crash repeats this.
+    pub fn create(state: &StateDir, generation: u32) -> Result<Self> {
+        let private = (0..SLOTS).map(|slot| create(state, slot)).collect::<Result<_>>()?;
+        state.write(GENERATION_FILE, &format!("{generation}\n"))?;
+        Ok(Self { private, generation })
     }
 
     pub fn private(&self, remote_slot: Slot) -> Option<&Key> {
-        self.0.get(usize::from(remote_slot))
+        self.private.get(usize::from(remote_slot))
     }
 
     pub fn public(&self) -> Vec<String> {
-        self.0.iter().map(|key| key.get_public().to_base64()).collect()
+        self.private.iter().map(|key| key.get_public().to_base64()).collect()
     }
 }
 
-/// The file is in the format of `wg genkey`.
+/// In the format of `wg genkey`.
+fn file(slot: Slot) -> String {
+    format!("lane-{slot}.key")
+}
+
 fn load_or_create(state: &StateDir, slot: Slot) -> Result<Key> {
-    let file = format!("lane-{slot}.key");
-    if let Some(text) = state.read(&file)? {
-        match Key::from_base64(text.trim()) {
-            Ok(key) => return Ok(key),
-            Err(_) => tracing::warn!("{file} holds no key: making a new one"),
-        }
-    }
+    let text = state.read(&file(slot))?.unwrap_or_default();
+    Key::from_base64(text.trim()).or_else(|_| {
+        tracing::warn!("{} holds no key: making a new one", file(slot));
+        create(state, slot)
+    })
+}
+
+fn create(state: &StateDir, slot: Slot) -> Result<Key> {
     let key = Key::generate_private();
-    state.write(&file, &format!("{}\n", key.to_base64()))?;
+    state.write(&file(slot), &format!("{}\n", key.to_base64()))?;
     Ok(key)
 }
 
@@ -46,14 +69,25 @@ mod tests {
     fn keys_are_distinct_private_and_kept_and_only_a_damaged_one_is_replaced() {
         let folder = tempfile::tempdir().unwrap();
         let state = StateDir(folder.path().join("state"));
-        let first = Keys::load_or_create(&state).unwrap().public();
+        let first = Keys::load_or_create(&state, 0).unwrap().public();
         assert_eq!(BTreeSet::from_iter(&first).len(), 4);
         let file = state.0.join("lane-2.key");
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
 
         fs::write(&file, "half a k").unwrap();
-        let second = Keys::load_or_create(&state).unwrap().public();
+        let second = Keys::load_or_create(&state, 0).unwrap().public();
         let kept = Vec::from_iter(first.iter().zip(&second).map(|(a, b)| a == b));
         assert_eq!(kept, [true, true, false, true]);
+    }
+
+    #[test]
+    fn a_restart_finds_the_last_generation_whichever_is_wanted() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateDir(folder.path().into());
+        let first = Keys::load_or_create(&state, 3).unwrap();
+        let second = Keys::create(&state, 4).unwrap().public();
+        assert!(first.generation == 3 && first.public().iter().all(|key| !second.contains(key)));
+        let found = Keys::load_or_create(&state, 5).unwrap();
+        assert_eq!((found.generation, found.public()), (4, second));
     }
 }

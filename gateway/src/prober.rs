@@ -1,220 +1,230 @@
-//! Probes every lane from inside its tunnel, and tells this cluster's nodes what works.
+//! Carries the probes of every lane inside its tunnel, and the answers to this cluster's nodes.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
+    pin::pin,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::sleep;
 use tombolo_api::{
     Range,
     names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT},
 };
 use tombolo_daemon::{Task, Wakeup, lock};
 use tombolo_host::{Arrival, ProbeSocket};
-use tombolo_plan::gateway::Lane;
-use tombolo_probe::{Health, Kind, MAX_MESSAGE, Message, Path, Reach, TICK, Watchers};
+use tombolo_plan::{NodeInputs, gateway::Lane};
+use tombolo_probe::{GatewayProbes, Kind, MAX_MESSAGE, Message, Path, Recipient, Standing};
+
+use crate::meter::Meter;
 
 pub struct Prober {
     address: IpAddr,
-    paths: Arc<Mutex<Paths>>,
-    _task: Task,
+    shared: Arc<Shared>,
+    _tasks: [Task; 2],
 }
 
-/// Each lane's path at one moment, by its remote transit address.
+/// What the probes show at one moment.
 #[derive(Clone, Default)]
-pub struct Findings(pub BTreeMap<IpAddr, Path>);
+pub struct Findings {
+    /// By the lane's remote transit address.
+    pub paths: BTreeMap<IpAddr, Path>,
+    pub is_isolated: bool,
+    is_drained: bool,
+}
 
-struct Paths {
-    socket: Arc<ProbeSocket>,
+struct Shared {
+    socket: ProbeSocket,
     started: Instant,
-    draining_since: Option<Duration>,
-    watchers: Watchers,
-    lanes: BTreeMap<IpAddr, Probed>,
+    state: Mutex<State>,
+    changed: Wakeup,
+    probes_are_missing: Wakeup,
+}
+
+struct State {
+    probes: GatewayProbes,
+    /// Each lane's name, and its device's index.
+    lanes: BTreeMap<IpAddr, (String, Option<u32>)>,
     /// Where queries may come from.
     node_ranges: Vec<Range>,
-    reach: Reach,
-}
-
-struct Probed {
-    name: String,
-    member_index: u16,
-    device: Option<u32>,
-    path: Path,
+    meter: Arc<Meter>,
 }
 
 impl Prober {
-    /// `wakeup` is told whenever a lane's health changes.
-    pub fn start(address: IpAddr, wakeup: &Wakeup) -> Result<Self> {
-        let socket = Arc::new(ProbeSocket::bind(address, GATEWAY_PROBE_PORT)?);
-        let paths = Arc::new(Mutex::new(Paths {
-            socket: socket.clone(),
+    /// `wakeup` is told whenever the findings change in more than a round trip.
+    pub fn start(inputs: &NodeInputs, wakeup: &Wakeup) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            socket: ProbeSocket::bind(inputs.transit, GATEWAY_PROBE_PORT)?,
             started: Instant::now(),
-            draining_since: None,
-            watchers: Watchers::default(),
-            lanes: BTreeMap::new(),
-            node_ranges: Vec::new(),
-            reach: Reach::new(),
-        }));
-        let task = Task::spawn(probe(socket, Arc::clone(&paths), wakeup.clone()));
-        Ok(Self { address, paths, _task: task })
+            state: Mutex::new(State {
+                probes: GatewayProbes::new(inputs.transit, inputs.probe_schedule()),
+                lanes: BTreeMap::new(),
+                node_ranges: Vec::new(),
+                meter: Arc::default(),
+            }),
+            changed: wakeup.clone(),
+            probes_are_missing: Wakeup::default(),
+        });
+        let tasks =
+            [Task::spawn(probe(shared.clone())), Task::spawn(look_for_life(shared.clone()))];
+        Ok(Self { address: inputs.transit, shared, _tasks: tasks })
     }
 
     pub fn address(&self) -> IpAddr {
         self.address
     }
 
-    pub fn aim_at(&self, lanes: &[Lane], node_ranges: &[Range]) {
-        let mut paths = lock(&self.paths);
-        let mut before = std::mem::take(&mut paths.lanes);
+    /// `routed` has the lanes that the routes now take to be up.
+    pub fn aim(
+        &self,
+        inputs: &NodeInputs,
+        routed: &BTreeMap<IpAddr, Standing>,
+        meter: Arc<Meter>,
+        host_is_sound: bool,
+    ) {
         let mut indexes = BTreeMap::new();
-        for lane in lanes {
+        let lanes = meter.lanes.iter().map(|lane| {
             let index = indexes
                 .entry(&lane.device)
                 .or_insert_with(|| ProbeSocket::device_index(&lane.device));
-            let probed = Probed {
-                name: format!("{}/{}", lane.member, lane.node.escape_debug()),
-                member_index: lane.member_index,
-                device: *index,
-                path: before.remove(&lane.transit).map(|probed| probed.path).unwrap_or_default(),
-            };
-            paths.lanes.insert(lane.transit, probed);
-        }
-        paths.node_ranges = node_ranges.to_vec();
-        paths.update_reach();
+            (lane.transit, (format!("{}/{}", lane.member, lane.node.escape_debug()), *index))
+        });
+        let lanes = lanes.collect();
+        self.shared.with(|state| {
+            let aim =
+                |lane: &Lane| (lane.transit, lane.member_index, routed.contains_key(&lane.transit));
+            state.probes.aim_at(
+                meter.lanes.iter().map(aim),
+                inputs.other_nodes.is_empty(),
+                inputs.probe_schedule(),
+            );
+            state.probes.set_host_sound(host_is_sound);
+            (state.lanes, state.meter) = (lanes, meter);
+            state.node_ranges.clone_from(&inputs.cluster.transit_ranges);
+        });
+    }
+
+    /// For when what is known of the lanes no longer holds.
+    pub fn forget_lanes(&self, inputs: &NodeInputs) {
+        self.shared.with(|state| {
+            state.probes.aim_at([], inputs.other_nodes.is_empty(), inputs.probe_schedule())
+        });
     }
 
     pub fn set_draining(&self, draining: bool) {
-        let mut paths = lock(&self.paths);
-        if draining != paths.draining_since.is_some() {
-            paths.draining_since = draining.then(|| paths.started.elapsed());
-            paths.send_probes();
-            paths.tell_nodes();
-        }
-    }
-
-    /// Whether every node has been told.
-    pub fn nodes_know_of_drain(&self) -> bool {
-        let paths = lock(&self.paths);
-        let now = paths.started.elapsed();
-        paths.draining_since.is_some_and(|since| paths.watchers.all_know_of(since, now))
+        self.shared.with(|state| state.probes.set_draining(draining));
     }
 
     pub fn findings(&self) -> Findings {
-        let paths = lock(&self.paths);
-        Findings(paths.lanes.iter().map(|(lane, probed)| (*lane, probed.path.clone())).collect())
+        let probes = &lock(&self.shared.state).probes;
+        Findings {
+            paths: probes.paths().map(|(lane, path)| (lane, path.clone())).collect(),
+            is_isolated: probes.is_isolated(),
+            is_drained: probes.is_drained(),
+        }
     }
 }
 
 impl Findings {
-    pub fn live(&self) -> BTreeSet<IpAddr> {
-        self.those(|path| path.health() == Health::Up)
+    /// Whether waiting longer would save no packet.
+    pub fn may_go(&self, has_sibling: bool) -> bool {
+        self.is_drained || self.paths.is_empty() || !has_sibling
     }
 
-    pub fn draining(&self) -> BTreeSet<IpAddr> {
-        self.those(Path::is_draining)
-    }
-
-    fn those(&self, wanted: impl Fn(&Path) -> bool) -> BTreeSet<IpAddr> {
-        self.0.iter().filter(|(_, path)| wanted(path)).map(|(lane, _)| *lane).collect()
+    pub fn live(&self) -> BTreeMap<IpAddr, Standing> {
+        self.paths.iter().filter_map(|(lane, path)| Some((*lane, path.standing()?))).collect()
     }
 }
 
-async fn probe(socket: Arc<ProbeSocket>, paths: Arc<Mutex<Paths>>, wakeup: Wakeup) {
+async fn probe(shared: Arc<Shared>) {
     let mut buffer = [0; MAX_MESSAGE];
-    // One tick for all lanes lets the cable send their probes in a batch.
-    let mut ticks = interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let changed = tokio::select! {
-            _ = ticks.tick() => lock(&paths).tick(),
-            Ok(arrival) = socket.receive(&mut buffer) => {
-                let message = Message::decode(&buffer[..arrival.length]);
-                message.is_some_and(|message| lock(&paths).receive(message, &arrival))
+        let mut due = pin!(sleep(shared.keep_time()));
+        loop {
+            tokio::select! {
+                () = &mut due => break,
+                Ok(arrival) = shared.socket.receive(&mut buffer) => {
+                    Message::decode(&buffer[..arrival.length]).into_iter().for_each(|message| shared.receive(message, &arrival));
+                }
             }
-        };
-        if changed {
-            lock(&paths).update_reach();
-            wakeup.notify_one();
         }
     }
 }
 
-impl Paths {
-    /// Says whether any lane's state changed.
-    fn tick(&mut self) -> bool {
-        let (now, mut changed) = (self.started.elapsed(), false);
-        for probed in self.lanes.values_mut() {
-            changed |= probed.update(|path| drop(path.handle_tick(Kind::Lane, now)));
-        }
-        self.send_probes();
-        changed
-    }
-
-    fn send_probes(&self) {
-        let (now, draining) = (self.started.elapsed(), self.draining_since.is_some());
-        for (&remote, probed) in self.lanes.iter().filter(|(_, probed)| probed.device.is_some()) {
-            let probe = Message { draining, ..probed.path.probe(Kind::Lane, now) };
-            self.socket.send(
-                &probe.encode(),
-                SocketAddr::new(remote, GATEWAY_PROBE_PORT),
-                probed.device,
-            );
-        }
-    }
-
-    fn receive(&mut self, message: Message, arrival: &Arrival) -> bool {
-        let (from, now) = (arrival.from.ip(), self.started.elapsed());
-        match (message.kind, self.lanes.get_mut(&from)) {
-            (Kind::Lane, Some(probed)) if probed.device == Some(arrival.device) => {
-                return probed.update(|path| path.handle_message(message, now));
+/// Reading the counters takes a while, so it has a task of its own.
+async fn look_for_life(shared: Arc<Shared>) {
+    loop {
+        shared.probes_are_missing.notified().await;
+        let meter = lock(&shared.state).meter.clone();
+        match meter.received_bytes().await {
+            Ok(bytes) => {
+                shared.with(|state| state.probes.handle_traffic(&bytes, shared.started.elapsed()))
             }
-            (Kind::Query, _) if self.node_ranges.iter().any(|range| range.contains(from)) => {
-                let answer = message.answer(self.reach.clone(), self.draining_since.is_some());
-                self.socket.send(&answer.encode(), arrival.from, None);
-                self.watchers.handle_query(SocketAddr::new(from, AGENT_PROBE_PORT), message, now);
-            }
-            _ => {}
-        }
-        false
-    }
-
-    fn update_reach(&mut self) {
-        let up = self.lanes.values().filter(|probed| probed.path.health() == Health::Up);
-        let before =
-            std::mem::replace(&mut self.reach, up.map(|probed| probed.member_index).collect());
-        // A loss must not wait for the nodes' next query. A gain can, which lets the routes go first.
-        if !before.is_subset(&self.reach) {
-            self.tell_nodes();
-        }
-    }
-
-    fn tell_nodes(&mut self) {
-        let (draining, now) = (self.draining_since.is_some(), self.started.elapsed());
-        for (node, answer) in self.watchers.news(&self.reach, draining, now) {
-            self.socket.send(&answer.encode(), node, None);
+            Err(error) => tracing::debug!("cannot read the lanes' counters: {error:#}"),
         }
     }
 }
 
-impl Probed {
-    /// Says whether `event` changed the lane's state.
-    fn update(&mut self, event: impl FnOnce(&mut Path)) -> bool {
-        let state = |path: &Path| (path.health(), path.is_draining());
-        let before = state(&self.path);
-        event(&mut self.path);
-        let after = state(&self.path);
-        if after != before {
-            tracing::info!(
-                "the lane to {} is {:?}{}",
-                self.name,
-                after.0,
-                if after.1 { ", draining" } else { "" }
-            );
+impl Shared {
+    /// Returns how long until the next time.
+    fn keep_time(&self) -> Duration {
+        self.with(|State { probes, .. }| {
+            probes.handle_time(self.started.elapsed());
+            if probes.awaits_traffic() {
+                self.probes_are_missing.notify_one();
+            }
+            probes.pause()
+        })
+    }
+
+    fn receive(&self, message: Message, arrival: &Arrival) {
+        let from = arrival.from.ip();
+        self.with(|state| {
+            let came_the_right_way = match message.kind {
+                Kind::Lane => state
+                    .lanes
+                    .get(&from)
+                    .is_some_and(|(_, device)| *device == Some(arrival.device)),
+                _ => state.node_ranges.iter().any(|range| range.contains(from)),
+            };
+            if came_the_right_way {
+                state.probes.handle_message(from, message, self.started.elapsed());
+            }
+        });
+    }
+
+    /// Does `work`, and then all that the probes ask for.
+    fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let own_state = |probes: &GatewayProbes| (probes.is_isolated(), probes.is_drained());
+        let before = own_state(&state.probes);
+        let result = work(state);
+        for (recipient, message) in state.probes.poll_messages() {
+            let (to, port, device) = match recipient {
+                Recipient::Node(node) => (node, AGENT_PROBE_PORT, None),
+                Recipient::Lane(lane) => match state.lanes.get(&lane) {
+                    Some((_, device @ Some(_))) => (lane, GATEWAY_PROBE_PORT, *device),
+                    _ => continue,
+                },
+            };
+            self.socket.send(&message.encode(), SocketAddr::new(to, port), device);
         }
-        after != before
+        let changes = state.probes.poll_changes();
+        if !changes.is_empty() || own_state(&state.probes) != before {
+            self.changed.notify_one();
+            for (lane, path) in state.probes.paths().filter(|(lane, _)| changes.contains(lane)) {
+                let name = state.lanes.get(&lane).map_or("", |(name, _)| name);
+                let standing = path.standing().map(|standing| format!(", {standing:?}"));
+                tracing::info!(
+                    "the lane to {name} is {:?}{}",
+                    path.health(),
+                    standing.unwrap_or_default()
+                );
+            }
+        }
+        result
     }
 }

@@ -2,46 +2,35 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use jiff::Timestamp;
 use tombolo_api::{
     condition::{self, READY, Verdict},
     local::{GatewayNode, GatewayNodeStatus, Tunnel, TunnelState},
 };
 use tombolo_daemon::{NodeDaemon, Reporter};
-use tombolo_host::Host;
-use tombolo_plan::{
-    gateway::{Lane, RECEIVED_SET, SENT_SET},
-    host::mac,
-};
+use tombolo_plan::gateway::Lane;
 use tombolo_probe::{Health, Path};
 
-use crate::{endpoints::Endpoints, prober::Findings};
+use crate::{meter::Traffic, prober::Findings};
 
 pub struct StatusWriter {
     reporter: Reporter<(Verdict, GatewayNodeStatus)>,
     last: Option<(Verdict, LaneHealth, Instant)>,
 }
 
-type LaneHealth = Vec<(IpAddr, Health)>;
+type LaneHealth = Vec<(IpAddr, Health, bool)>;
 
 /// What the cable knows of the lanes.
 pub struct Tunnels {
     pub driver: &'static str,
     pub public_keys: Vec<String>,
+    pub key_generation: u32,
     pub lanes: Vec<Lane>,
     pub traffic: BTreeMap<IpAddr, Traffic>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Traffic {
-    pub endpoint: Option<SocketAddr>,
-    pub sent: u64,
-    pub received: u64,
 }
 
 /// The main loop comes round at least every ten seconds.
@@ -60,9 +49,14 @@ impl StatusWriter {
         })
     }
 
+    /// For news that [`Self::is_due`] cannot see.
+    pub fn make_due(&mut self) {
+        self.last = None;
+    }
+
     pub fn write(&mut self, verdict: Verdict, findings: Findings, tunnels: Tunnels) {
         let tunnel = |lane: Lane| {
-            let path = findings.0.get(&lane.transit);
+            let path = findings.paths.get(&lane.transit);
             let traffic = tunnels.traffic.get(&lane.transit).copied().unwrap_or_default();
             Tunnel {
                 member: lane.member,
@@ -74,6 +68,7 @@ impl StatusWriter {
                     Some(Health::OneWay) => TunnelState::OneWay,
                     Some(Health::Down) => TunnelState::Down,
                 },
+                damped: path.is_some_and(Path::is_damped),
                 endpoint: traffic.endpoint.map(|endpoint| endpoint.to_string()),
                 round_trip_micros: path
                     .and_then(Path::round_trip)
@@ -86,6 +81,7 @@ impl StatusWriter {
             conditions: Vec::new(),
             driver: tunnels.driver.into(),
             public_keys: tunnels.public_keys,
+            key_generation: tunnels.key_generation,
             tunnels: tunnels.lanes.into_iter().map(tunnel).collect(),
             observed_at: Some(condition::stored_time(Timestamp::now())),
         };
@@ -94,28 +90,8 @@ impl StatusWriter {
     }
 }
 
-impl Traffic {
-    pub async fn of_vxlan(
-        host: &Host,
-        lanes: &[Lane],
-        endpoints: &Endpoints,
-    ) -> Result<BTreeMap<IpAddr, Self>> {
-        let (sent, received) = (host.counters(SENT_SET).await?, host.counters(RECEIVED_SET).await?);
-        let traffic = |lane: &Lane| {
-            let mac = mac(lane.transit).map(|byte| format!("{byte:02x}")).join(":");
-            let traffic = Self {
-                endpoint: endpoints.current(lane.transit),
-                sent: sent.get(&lane.transit.to_string()).copied().unwrap_or(0),
-                received: received.get(&mac).copied().unwrap_or(0),
-            };
-            (lane.transit, traffic)
-        };
-        Ok(lanes.iter().map(traffic).collect())
-    }
-}
-
 fn health(findings: &Findings) -> LaneHealth {
-    findings.0.iter().map(|(lane, path)| (*lane, path.health())).collect()
+    findings.paths.iter().map(|(lane, path)| (*lane, path.health(), path.is_damped())).collect()
 }
 
 fn status(node: &GatewayNode, report: (Verdict, GatewayNodeStatus)) -> Option<GatewayNodeStatus> {

@@ -12,7 +12,7 @@ use wireguard_control::{
     Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
 };
 
-use crate::{keys::Keys, report::Traffic};
+use crate::{keys::Keys, meter::Traffic};
 
 #[derive(Default)]
 pub struct WireGuard {
@@ -20,8 +20,8 @@ pub struct WireGuard {
 }
 
 impl WireGuard {
-    pub fn is_embedded(&self) -> bool {
-        !self.engines.is_empty()
+    pub fn backend(&self) -> Backend {
+        if self.engines.is_empty() { Backend::Kernel } else { Backend::Userspace }
     }
 
     pub async fn make_devices(&mut self, host: &Host, lanes: &[Lane]) -> Result<()> {
@@ -29,7 +29,10 @@ impl WireGuard {
         self.engines
             .retain(|name, engine| devices.contains_key(name.as_str()) && engine.is_running());
         for name in devices.into_keys() {
-            if !self.engines.contains_key(name) && !host.kernel_wireguard(name).await? {
+            // All devices have one driver, even if the kernel's module is loaded meanwhile.
+            if !self.engines.contains_key(name)
+                && (!self.engines.is_empty() || !host.kernel_wireguard(name).await?)
+            {
                 tracing::info!(
                     "the kernel has no WireGuard: starting the embedded engine on {name}"
                 );
@@ -52,10 +55,10 @@ impl WireGuard {
             let Some(slot) = lanes.first().map(|lane| lane.slot) else { continue };
             let (Some(key), port) = (keys.private(slot), network.lane_port(slot)) else { continue };
             let configured = async {
-                let device = self.on(name, Device::get).await?;
+                let device = on(name, self.backend(), Device::get).await?;
                 match changes(&device, key, port, &lanes, facts) {
                     Some(update) => {
-                        self.on(name, |name, backend| update.apply(name, backend)).await
+                        on(name, self.backend(), |name, backend| update.apply(name, backend)).await
                     }
                     None => Ok(()),
                 }
@@ -65,32 +68,30 @@ impl WireGuard {
         }
         failures.into_result()
     }
+}
 
-    pub async fn traffic(&self, lanes: &[Lane]) -> Result<BTreeMap<IpAddr, Traffic>> {
-        let mut traffic = BTreeMap::new();
-        for (name, lanes) in by_device(lanes) {
-            let device = self.on(name, Device::get).await?;
-            let peers = by_key(&device);
-            traffic.extend(lanes.iter().filter_map(|lane| {
-                let PeerInfo { config, stats } = peers.get(&lane.public_key)?;
-                let (sent, received) = (stats.tx_bytes, stats.rx_bytes);
-                Some((lane.transit, Traffic { endpoint: config.endpoint, sent, received }))
-            }));
-        }
-        Ok(traffic)
+pub async fn traffic(lanes: &[Lane], backend: Backend) -> Result<BTreeMap<IpAddr, Traffic>> {
+    let mut traffic = BTreeMap::new();
+    for (name, lanes) in by_device(lanes) {
+        let device = on(name, backend, Device::get).await?;
+        let peers = by_key(&device);
+        traffic.extend(lanes.iter().filter_map(|lane| {
+            let PeerInfo { config, stats } = peers.get(&lane.public_key)?;
+            let (sent, received) = (stats.tx_bytes, stats.rx_bytes);
+            Some((lane.transit, Traffic { endpoint: config.endpoint, sent, received }))
+        }));
     }
+    Ok(traffic)
+}
 
-    /// wireguard-control blocks, and the probes share this thread.
-    async fn on<T: Send + 'static>(
-        &self,
-        name: &str,
-        call: impl FnOnce(&InterfaceName, Backend) -> io::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let backend =
-            if self.engines.contains_key(name) { Backend::Userspace } else { Backend::Kernel };
-        let name: InterfaceName = name.parse()?;
-        Ok(spawn_blocking(move || call(&name, backend)).await??)
-    }
+/// wireguard-control blocks, and the probes share this thread.
+async fn on<T: Send + 'static>(
+    name: &str,
+    backend: Backend,
+    call: impl FnOnce(&InterfaceName, Backend) -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    let name: InterfaceName = name.parse()?;
+    Ok(spawn_blocking(move || call(&name, backend)).await??)
 }
 
 fn by_device(lanes: &[Lane]) -> BTreeMap<&str, Vec<&Lane>> {
@@ -137,7 +138,7 @@ fn changes(
             peer = lane.ranges.iter().fold(peer.replace_allowed_ips(), add);
         }
         let endpoint = present.and_then(|peer| peer.endpoint);
-        let may_have_roamed = endpoint.is_some() && facts.live.contains(&lane.transit);
+        let may_have_roamed = endpoint.is_some() && facts.live.contains_key(&lane.transit);
         if let Some(&wanted) = facts.endpoints.get(&lane.transit)
             && endpoint != Some(wanted)
             && !may_have_roamed

@@ -62,9 +62,9 @@ impl Agent {
     async fn serve(&mut self, inputs: &NodeInputs) -> Result<Verdict> {
         let prober = match self.prober.take().filter(|prober| prober.address() == inputs.transit) {
             Some(prober) => self.prober.insert(prober),
-            None => self.prober.insert(Prober::start(inputs.transit, &self.wakeup)?),
+            None => self.prober.insert(Prober::start(inputs, &self.wakeup)?),
         };
-        prober.aim_at(agent::gateways(inputs).collect());
+        prober.aim(inputs);
         // The routes that an earlier agent left know better than no answers do.
         let Some(reach) = prober.reach() else {
             return Ok(Verdict::bad(reason::PENDING, "asking the gateways"));

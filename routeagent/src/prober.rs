@@ -1,45 +1,46 @@
 //! Asks each of this cluster's gateways which members it reaches.
 
 use std::{
-    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
     time::Instant,
 };
 
 use anyhow::Result;
-use tokio::{
-    sync::watch,
-    time::{MissedTickBehavior, interval},
-};
+use tokio::{sync::watch, time::sleep};
 use tombolo_api::names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT};
 use tombolo_daemon::{Task, Wakeup};
 use tombolo_host::ProbeSocket;
-use tombolo_plan::agent::{Answer, GatewayReach};
-use tombolo_probe::{Kind, MAX_MESSAGE, Message, Path, TICK};
+use tombolo_plan::{
+    NodeInputs,
+    agent::{self, GatewayReach},
+};
+use tombolo_probe::{MAX_MESSAGE, Message, NodeProbes, Schedule};
 
 pub struct Prober {
     address: IpAddr,
-    gateways: watch::Sender<Vec<IpAddr>>,
+    targets: watch::Sender<Targets>,
     reach: watch::Receiver<Option<GatewayReach>>,
     _task: Task,
 }
 
+type Targets = (Vec<IpAddr>, Schedule);
+
 impl Prober {
     /// `wakeup` is told whenever the reach changes.
-    pub fn start(address: IpAddr, wakeup: &Wakeup) -> Result<Self> {
-        let socket = ProbeSocket::bind(address, AGENT_PROBE_PORT)?;
-        let (gateways, targets) = watch::channel(Vec::new());
+    pub fn start(inputs: &NodeInputs, wakeup: &Wakeup) -> Result<Self> {
+        let socket = ProbeSocket::bind(inputs.transit, AGENT_PROBE_PORT)?;
+        let (targets, wanted) = watch::channel(targets(inputs));
         let (findings, reach) = watch::channel(None);
-        let task = Task::spawn(probe(socket, targets, findings, wakeup.clone()));
-        Ok(Self { address, gateways, reach, _task: task })
+        let task = Task::spawn(probe(socket, wanted, findings, wakeup.clone()));
+        Ok(Self { address: inputs.transit, targets, reach, _task: task })
     }
 
     pub fn address(&self) -> IpAddr {
         self.address
     }
 
-    pub fn aim_at(&self, gateways: Vec<IpAddr>) {
-        self.gateways.send_replace(gateways);
+    pub fn aim(&self, inputs: &NodeInputs) {
+        self.targets.send_replace(targets(inputs));
     }
 
     /// Nothing until every gateway has had time to answer.
@@ -48,46 +49,39 @@ impl Prober {
     }
 }
 
+fn targets(inputs: &NodeInputs) -> Targets {
+    (agent::gateways(inputs).collect(), inputs.probe_schedule())
+}
+
 async fn probe(
     socket: ProbeSocket,
-    targets: watch::Receiver<Vec<IpAddr>>,
+    targets: watch::Receiver<Targets>,
     findings: watch::Sender<Option<GatewayReach>>,
     wakeup: Wakeup,
 ) {
-    let started = Instant::now();
-    let mut paths: BTreeMap<IpAddr, Path> = BTreeMap::new();
-    let mut buffer = [0; MAX_MESSAGE];
-    let mut ticks = interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (started, mut buffer) = (Instant::now(), [0; MAX_MESSAGE]);
+    let mut probes = NodeProbes::new(targets.borrow().1);
     loop {
-        tokio::select! {
-            _ = ticks.tick() => {
-                let targets = targets.borrow();
-                paths.retain(|gateway, _| targets.contains(gateway));
-                for &gateway in targets.iter() {
-                    let query = paths.entry(gateway).or_default().handle_tick(Kind::Query, started.elapsed());
-                    socket.send(&query.encode(), SocketAddr::new(gateway, GATEWAY_PROBE_PORT), None);
-                }
-            }
-            Ok(arrival) = socket.receive(&mut buffer) => {
-                let answer = Message::decode(&buffer[..arrival.length]).filter(|m| m.kind == Kind::Answer);
-                if let Some((path, answer)) = paths.get_mut(&arrival.from.ip()).zip(answer) {
-                    path.handle_message(answer, started.elapsed());
-                }
-            }
+        {
+            let (gateways, schedule) = &*targets.borrow();
+            probes.aim_at(gateways, *schedule);
         }
-        let answer = |(gateway, path): (&IpAddr, &Path)| {
-            Some((
-                *gateway,
-                Answer { members: path.reach()?.clone(), draining: path.is_draining() },
-            ))
-        };
-        let is_known = findings.borrow().is_some() || paths.values().all(Path::is_known);
-        let reach = is_known.then(|| paths.iter().filter_map(answer).collect());
+        for (gateway, query) in probes.handle_time(started.elapsed()) {
+            socket.send(&query.encode(), SocketAddr::new(gateway, GATEWAY_PROBE_PORT), None);
+        }
+        let reach = probes.poll_reach();
         if reach != *findings.borrow() {
             tracing::info!("the gateways answer {reach:?}");
             findings.send_replace(reach);
             wakeup.notify_one();
+        }
+        tokio::select! {
+            () = sleep(probes.pause()) => {}
+            Ok(arrival) = socket.receive(&mut buffer) => {
+                if let Some(message) = Message::decode(&buffer[..arrival.length]) {
+                    probes.handle_message(arrival.from.ip(), message, started.elapsed());
+                }
+            }
         }
     }
 }

@@ -54,7 +54,7 @@ pub async fn run(
     let local = survey.local(&invitation.member, settings, &nodes, roster.as_ref());
     survey::check_ranges(&local, &nodes, roster.as_ref())?;
     check_pod_addresses(client, &nodes).await?;
-    let others = roster.iter().flat_map(|roster| &roster.others);
+    let others = roster.iter().flat_map(|roster| &roster.listing.others);
     let unlike: Vec<&String> =
         others.filter(|m| m.advertisement.cable != local.cable).map(|m| &m.name).collect();
     if !unlike.is_empty() {

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use tombolo_api::{
-    condition::{DNS_RESOLVES, reason},
+    condition::{self, DNS_RESOLVES, READY, reason},
     local::{Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TunnelState},
 };
 
@@ -49,6 +49,15 @@ pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
         findings.extend(failed(&format!("gateway {name}: "), gateway.conditions()));
         match fresh_status(gateway, now) {
             Some(status) => {
+                if condition::find(&status.conditions, READY)
+                    .is_some_and(|c| c.reason == reason::ISOLATED)
+                {
+                    findings.push(passing(format!(
+                        "no other node hears gateway {name}, so traffic avoids it: check that UDP port {} \
+                         passes between this cluster's nodes",
+                        snapshot.cluster.spec.network.ports.nodes
+                    )));
+                }
                 findings.extend(routed().flat_map(|peer| broken_tunnels(&name, status, peer)))
             }
             None => findings
@@ -72,6 +81,9 @@ fn broken_tunnels(gateway: &str, status: &GatewayNodeStatus, peer: &PeerCluster)
     let broken = peer.spec.gateways.iter().filter_map(|remote| {
         let tunnel = status.tunnels.iter().find(|t| t.member == member && t.node == remote.node);
         let trouble = match tunnel.map(|tunnel| tunnel.state) {
+            Some(TunnelState::Up) if tunnel?.damped => {
+                "keeps failing, so traffic avoids it for a while"
+            }
             Some(TunnelState::Up) => return None,
             Some(TunnelState::OneWay) => "carries packets only toward this cluster",
             Some(TunnelState::Down) => "has gone silent",

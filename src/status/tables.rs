@@ -110,7 +110,11 @@ fn tunnels(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
             [
                 gateway.name_any(),
                 format!("{}/{}", tunnel.member, tunnel.node),
-                if is_fresh { format!("{:?}", tunnel.state) } else { "Unknown".into() },
+                match (is_fresh, tunnel.damped) {
+                    (false, _) => "Unknown".into(),
+                    (true, true) => "Damped".into(),
+                    (true, false) => format!("{:?}", tunnel.state),
+                },
                 round_trip
                     .map(|micros| format!("{:.1} ms", f64::from(micros) / 1000.0))
                     .unwrap_or_default(),

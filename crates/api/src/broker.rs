@@ -44,6 +44,8 @@ pub struct AdvertisementSpec {
     pub cluster_uid: String,
     /// The release of Tombolo that the member runs.
     pub version: String,
+    /// Grows with each change, also across a restore of the broker.
+    pub revision: i64,
     pub cable: Cable,
     pub pod_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
@@ -92,6 +94,19 @@ pub struct View {
     pub member: String,
     pub pod_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
+    /// What the broker held of that member when this was written.
+    pub on_broker: Presence,
+}
+
+/// Absent: no Membership. Invited: no Advertisement. Joined: both.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum Presence {
+    Absent,
+    Invited,
+    #[default]
+    Joined,
 }
 
 impl From<Candidate> for SocketAddr {

@@ -7,6 +7,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 pub const JOINED: &str = "Joined";
 /// On the LocalCluster: every wanted gateway has a slot.
 pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
+/// On the LocalCluster: every gateway has keys of the generation that the settings name.
+pub const KEYS_CURRENT: &str = "KeysCurrent";
 /// On the LocalCluster: services can be exported and imported.
 pub const SERVICE_DISCOVERY: &str = "ServiceDiscovery";
 /// On the LocalCluster: CoreDNS's configuration has Tombolo's block.
@@ -17,6 +19,8 @@ pub const DNS_RESOLVES: &str = "DNSResolves";
 pub const LEFT: &str = "Left";
 /// On a PeerCluster: traffic to it is carried.
 pub const ROUTED: &str = "Routed";
+/// On a PeerCluster, only while it is false: the broker has lost this member, or is out of date.
+pub const ON_BROKER: &str = "OnBroker";
 /// On a PeerCluster or the LocalCluster: all of its ranges are accepted.
 pub const RANGES_ACCEPTED: &str = "RangesAccepted";
 /// On a TransitNode or GatewayNode: the host matches the plan.
@@ -33,6 +37,11 @@ pub mod reason {
     pub const NAME_TAKEN: &str = "NameTaken";
     pub const AWAITING_PEER: &str = "AwaitingPeer";
     pub const LEFT: &str = "Left";
+    pub const READY: &str = "Ready";
+    /// A gateway without a slot.
+    pub const SPARE: &str = "Spare";
+    /// A gateway that no other node of its cluster hears.
+    pub const ISOLATED: &str = "Isolated";
 }
 
 /// A condition without its type and time. A bad one's message includes the cure.

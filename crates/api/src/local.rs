@@ -27,10 +27,15 @@ pub struct LocalClusterSpec {
     /// The identity of the set.
     pub cluster_set: String,
     pub network: Network,
+    /// From the Membership, as are the transit and alias ranges.
+    pub index: u16,
     pub transit_ranges: Vec<Range>,
+    pub alias_ranges: Vec<Range>,
     pub pod_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
     pub gateways: Vec<LocalGateway>,
+    /// The latest revision of this cluster's advertisement that the broker was seen to hold.
+    pub revision: i64,
     /// Every node is to remove what Tombolo made there.
     pub leaving: bool,
 }
@@ -45,9 +50,12 @@ pub struct LocalGateway {
     pub address: IpAddr,
     #[schemars(with = "Vec<String>")]
     pub transit_addresses: Vec<IpAddr>,
-    /// Its node is cordoned, so traffic is to avoid it.
+    /// Traffic is to avoid it: its node is cordoned, or is ceasing to be a gateway.
     #[serde(default)]
     pub draining: bool,
+    /// The keys that it is to have.
+    #[serde(default)]
+    pub key_generation: u32,
 }
 
 /// Another member, reduced to what this cluster accepts of it.
@@ -65,7 +73,11 @@ pub struct PeerClusterSpec {
     pub index: u16,
     /// Whether traffic to the ranges is carried. Otherwise it is refused, never sent in the clear.
     pub routed: bool,
+    /// The revision of the advertisement that last changed this. An older one is out of date.
+    pub revision: i64,
     pub transit_ranges: Vec<Range>,
+    /// Reserved by its Membership.
+    pub alias_ranges: Vec<Range>,
     pub pod_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
     pub gateways: Vec<Gateway>,
@@ -116,6 +128,7 @@ pub struct GatewayNodeStatus {
     pub driver: String,
     /// The lanes' public keys in base64, by remote slot.
     pub public_keys: Vec<String>,
+    pub key_generation: u32,
     pub tunnels: Vec<Tunnel>,
     /// When the tunnels were as described.
     pub observed_at: Option<Time>,
@@ -129,6 +142,9 @@ pub struct Tunnel {
     pub slot: Slot,
     pub node: String,
     pub state: TunnelState,
+    /// It is up, but avoided for a while, because it has failed again and again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub damped: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

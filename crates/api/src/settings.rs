@@ -19,7 +19,7 @@ pub struct Settings {
     /// Replace the discovered service ranges.
     #[serde(rename = "serviceCIDRs")]
     pub service_ranges: Vec<Range>,
-    pub gateway: GatewayChoice,
+    pub gateway: GatewaySettings,
     pub services: ServiceSettings,
 }
 
@@ -33,6 +33,21 @@ pub struct Network {
     pub mtu: u32,
     /// Spread flows over gateways by their ports too. It sets a host-wide sysctl.
     pub hash_on_ports: bool,
+    pub probes: Probes,
+}
+
+/// How soon a dead path is noticed, and a flapping one trusted again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Probes {
+    /// Between clusters. Of two, the one with the longer interval sets the pace.
+    pub interval_millis: u16,
+    /// From a node to the gateways of its own cluster.
+    pub node_interval_millis: u16,
+    /// So many missing in a row make a path dead.
+    pub misses: u8,
+    /// The longest that a path which keeps failing is avoided after it has come back.
+    pub longest_hold_seconds: u16,
 }
 
 /// What carries packets between clusters.
@@ -56,14 +71,17 @@ pub struct Ports {
     pub wireguard: u16,
 }
 
-/// Which nodes Tombolo labels as gateways.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GatewayChoice {
-    /// Exactly these nodes.
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewaySettings {
+    /// Tombolo labels exactly these nodes as gateways.
     pub nodes: Vec<String>,
     /// Otherwise so many, unless the user has labelled one.
     pub count: u8,
+    /// How long a gateway is out of order before another takes its place.
+    pub replace_after_seconds: u32,
+    /// A change makes each gateway in turn replace its keys.
+    pub key_generation: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -132,7 +150,24 @@ impl Settings {
 
 impl Default for Network {
     fn default() -> Self {
-        Self { cable: Cable::default(), ports: Ports::default(), mtu: 1500, hash_on_ports: false }
+        Self {
+            cable: Cable::default(),
+            ports: Ports::default(),
+            mtu: 1500,
+            hash_on_ports: false,
+            probes: Probes::default(),
+        }
+    }
+}
+
+impl Default for Probes {
+    fn default() -> Self {
+        Self {
+            interval_millis: 100,
+            node_interval_millis: 100,
+            misses: 4,
+            longest_hold_seconds: 30,
+        }
     }
 }
 
@@ -142,9 +177,9 @@ impl Default for Ports {
     }
 }
 
-impl Default for GatewayChoice {
+impl Default for GatewaySettings {
     fn default() -> Self {
-        Self { nodes: Vec::new(), count: 2 }
+        Self { nodes: Vec::new(), count: 2, replace_after_seconds: 120, key_generation: 0 }
     }
 }
 

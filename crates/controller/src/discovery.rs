@@ -9,8 +9,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tombolo_api::{
-    condition::Verdict,
-    local::{LocalClusterSpec, TunnelState},
+    condition::{self, ON_BROKER, Verdict},
+    local::{Conditions, LocalClusterSpec, TunnelState},
+    names,
     settings::ServiceSettings,
 };
 use tombolo_daemon::{Task, Wakeup, api};
@@ -55,29 +56,36 @@ impl Discovery {
         roster: Option<&Roster>,
         objects: &Objects,
     ) -> Vec<(&'static str, Verdict)> {
-        let (broker, namespaces): (_, Vec<(String, String)>) = match (roster, &self.state) {
+        let (broker, mut namespaces): (_, BTreeMap<String, String>) = match (roster, &self.state) {
             (Some(roster), _) => {
-                let others = roster.others.iter();
+                let others = roster.listing.others.iter();
                 (
                     Some(roster.broker.clone()),
-                    others.map(|m| (m.membership.namespace.clone(), m.name.clone())).collect(),
+                    others.map(|m| (m.name.clone(), m.membership.namespace.clone())).collect(),
                 )
             }
             (None, State::Running(services)) => {
                 let Context { broker, peers, .. } = services.context();
                 (
                     broker,
-                    peers.into_iter().map(|(namespace, peer)| (namespace, peer.name)).collect(),
+                    peers.into_iter().map(|(namespace, peer)| (peer.name, namespace)).collect(),
                 )
             }
-            (None, _) => (None, Vec::new()),
+            (None, _) => (None, BTreeMap::new()),
         };
         self.note_tunnels(objects);
-        let peers = namespaces.into_iter().filter_map(|(namespace, name)| {
-            let spec =
-                &objects.peers.get(&name).filter(|peer| !peer.spec.pod_ranges.is_empty())?.spec;
-            let reachable = spec.routed && self.lately_reached.contains_key(&name);
-            Some((namespace, Peer { name, pod_ranges: spec.pod_ranges.clone(), reachable }))
+        let accepted =
+            objects.peers.list().into_iter().filter(|peer| !peer.spec.pod_ranges.is_empty());
+        let peers = accepted.map(|peer| {
+            let name = peer.name_any();
+            let namespace =
+                namespaces.remove(&name).unwrap_or_else(|| names::member_namespace(&name));
+            let reachable = peer.spec.routed && self.lately_reached.contains_key(&name);
+            let is_forgotten = condition::find(Conditions::of(&peer.status), ON_BROKER).is_some();
+            (
+                namespace,
+                Peer { name, pod_ranges: peer.spec.pod_ranges.clone(), reachable, is_forgotten },
+            )
         });
         let (member, cluster_set) = (cluster.member.clone(), cluster.cluster_set.clone());
         let context = Context {

@@ -10,20 +10,24 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tombolo_api::{
     VERSION,
     broker::AdvertisementSpec,
-    condition::{GATEWAYS_ASSIGNED, JOINED, RANGES_ACCEPTED, Verdict, reason},
+    condition::{JOINED, RANGES_ACCEPTED, Verdict, reason},
     invitation::Invitation,
     local::LocalClusterSpec,
     names,
     settings::Settings,
 };
 use tombolo_daemon::{Wakeup, api};
-use tombolo_plan::admission::{self, Local};
+use tombolo_plan::{
+    admission::{self, Local},
+    recall::Recalled,
+};
 
 use crate::{
     broker::{Intent, Link, Roster},
     discovery::Discovery,
+    gateways::{self, Gateways},
     leave,
-    objects::{Objects, gateway_verdict, set_conditions},
+    objects::{Objects, set_conditions},
     survey::{self, Survey},
 };
 
@@ -34,6 +38,7 @@ struct Leader {
     survey: Option<(Survey, Instant)>,
     link: Option<Link>,
     discovery: Discovery,
+    gateways: Gateways,
 }
 
 const RESURVEY: Duration = Duration::from_secs(60);
@@ -43,12 +48,21 @@ pub async fn run(client: Client) -> Infallible {
     let wakeup = Wakeup::default();
     let objects = Objects::watch(&client, &wakeup);
     let discovery = Discovery::new(&client, &wakeup);
-    let mut leader = Leader { client, wakeup, objects, survey: None, link: None, discovery };
+    let mut leader = Leader {
+        client,
+        wakeup,
+        objects,
+        survey: None,
+        link: None,
+        discovery,
+        gateways: Gateways::new(),
+    };
     let mut failures = 0;
     loop {
         let Err(error) = leader.reconcile().await else {
             failures = 0;
-            let due = leader.discovery.next_change().unwrap_or(Instant::now() + RESURVEY);
+            let changes = [leader.discovery.next_change(), leader.gateways.next_change()];
+            let due = changes.into_iter().flatten().fold(Instant::now() + RESURVEY, Instant::min);
             let _ = timeout_at(due, leader.wakeup.notified()).await;
             continue;
         };
@@ -131,22 +145,21 @@ impl Leader {
         if let Some((roster, invitation)) = roster.as_ref().ok().zip(invitation) {
             cluster.member.clone_from(&invitation.member);
             cluster.cluster_set.clone_from(&invitation.cluster_set);
+            cluster.index = roster.membership.index;
             cluster.transit_ranges.clone_from(&roster.membership.transit_ranges);
+            cluster.alias_ranges.clone_from(&roster.membership.alias_ranges);
+            cluster.revision =
+                roster.listing.own.iter().map(|own| own.revision).fold(cluster.revision, i64::max);
         }
         cluster.network = settings.network;
         cluster.pod_ranges.clone_from(&local.pod_ranges);
         cluster.service_ranges.clone_from(&local.service_ranges);
         if cluster.member.is_empty() {
-            self.objects.save_peers(BTreeMap::new()).await?;
-            self.objects.allocate(cluster).await?;
-        } else {
-            let refusal = self.objects.label_gateways(&settings.gateway).await?;
-            self.objects.allocate(cluster).await?;
-            verdicts.push((
-                GATEWAYS_ASSIGNED,
-                refusal.unwrap_or_else(|| gateway_verdict(cluster, &settings.gateway)),
-            ));
+            self.objects.save_peers(BTreeMap::new(), BTreeMap::new()).await?;
         }
+        verdicts.extend(
+            self.gateways.assign(&self.objects, cluster, &settings.gateway, roster.is_ok()).await?,
+        );
         let shares_services = settings.services.enabled;
         let joined = match &roster {
             Ok(roster) => self.exchange(cluster, &local, roster, survey, shares_services).await?,
@@ -175,21 +188,23 @@ impl Leader {
         survey: &Survey,
         shares_services: bool,
     ) -> Result<Verdict> {
-        let admitted = admission::admit(local, &roster.others, &self.objects.peer_specs());
-        self.objects.save_peers(admitted).await?;
+        let (listing, before) = (&roster.listing, self.objects.peer_specs());
+        let Recalled { members, kept } = listing.recall(local, &before);
+        self.objects.save_peers(admission::admit(local, &members, &before), kept).await?;
         let spec = AdvertisementSpec {
             cluster_uid: survey.cluster_uid.clone(),
             version: VERSION.into(),
+            revision: cluster.revision,
             cable: cluster.network.cable,
             pod_ranges: cluster.pod_ranges.clone(),
             service_ranges: cluster.service_ranges.clone(),
-            gateways: self.objects.advertised_gateways(cluster),
-            views: admission::views(&self.objects.peer_specs()),
+            gateways: gateways::advertised(&self.objects, cluster),
+            views: listing.views(&self.objects.peer_specs()),
         };
         if let Some(link) = &self.link {
-            link.intend(Intent::Advertise { spec, shares_services });
+            link.intend(Intent::Advertise { spec, basis: listing.own.clone(), shares_services });
         }
-        Ok(match roster.own {
+        Ok(match listing.claimed() {
             Some(_) => Verdict::good("Joined", ""),
             None => Verdict::bad(reason::PENDING, "telling the broker of this cluster"),
         })

@@ -9,13 +9,15 @@ use serde_json::json;
 use tombolo_api::{
     condition::{self, JOINED, LEFT, READY, Verdict, reason},
     local::{Conditions, GatewayNode, LocalClusterSpec, TransitNode},
-    settings::GatewayChoice,
+    settings::GatewaySettings,
     text,
 };
 use tombolo_daemon::{Mirror, Object};
+use tombolo_plan::vigil::Vigil;
 
 use crate::{
     broker::{Intent, Link},
+    gateways,
     objects::{Objects, set_conditions, sync},
 };
 
@@ -32,8 +34,9 @@ pub async fn step(
     if condition::holds(Conditions::of(&cluster.status), LEFT) {
         return set_owner(objects, settings.owner_ref(&())).await;
     }
-    let labels = objects.label_gateways(&GatewayChoice { nodes: Vec::new(), count: 0 }).await?;
-    objects.save_peers(BTreeMap::new()).await?;
+    let none = GatewaySettings { count: 0, ..GatewaySettings::default() };
+    let labels = gateways::label(objects, &none, &Vigil::default()).await?;
+    objects.save_peers(BTreeMap::new(), BTreeMap::new()).await?;
     sync(&objects.gateways, BTreeMap::new(), GatewayNode::new).await?;
 
     let (busy, dead) = unclean_nodes(objects);
@@ -88,7 +91,7 @@ fn withdraw(link: Option<&Link>, member: &str) -> Result<Option<String>, Verdict
     let Some(link) = link else { return Ok(Some(untold)) };
     link.intend(Intent::Withdraw);
     match link.roster() {
-        Ok(roster) if roster.own.is_some() => {
+        Ok(roster) if roster.listing.claimed().is_some() => {
             Err(Verdict::bad("Withdrawing", "telling the broker"))
         }
         Ok(_) => Ok(None),

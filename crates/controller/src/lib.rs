@@ -5,6 +5,7 @@
 pub mod broker;
 mod discovery;
 mod election;
+mod gateways;
 mod leader;
 mod leave;
 pub mod nodes;
@@ -20,7 +21,7 @@ use tombolo_api::{
     local::{Conditions, LocalCluster},
     names,
 };
-use tombolo_daemon::{Mirror, Readiness, Wakeup, shutdown};
+use tombolo_daemon::{Mirror, Readiness, StateDir, Wakeup, shutdown};
 use tombolo_services::dns;
 
 use self::election::Candidate;
@@ -31,11 +32,13 @@ pub async fn run(
     client: Client,
     identity: String,
     dns: Option<(SocketAddr, u32)>,
+    state: StateDir,
     readiness: Readiness,
 ) -> Result<()> {
     let wakeup = Wakeup::default();
-    let dns =
-        dns.map(|(address, ttl)| dns::Server::start(&client, address, ttl, &wakeup)).transpose()?;
+    let dns = dns
+        .map(|(address, ttl)| dns::Server::start(&client, address, ttl, state, &wakeup))
+        .transpose()?;
     let mut candidate = Candidate::new(&client, identity);
     tokio::select! {
         never = candidate.lead_when_elected(|| leader::run(client.clone())) => match never {},

@@ -94,9 +94,15 @@ pub fn check_invitation(
         return Ok(());
     }
     let whose = if same_set { invited_as.clone() } else { format!("{invited_as} in another set") };
+    let recovery = match same_set {
+        true => "",
+        false => {
+            ". If the broker was set up anew, run `tombolo broker init --recover-from CONTEXT` with this cluster's context, and invite again"
+        }
+    };
     let message = format!(
         "this cluster has joined as {joined_as}, and the invitation is for {whose}. Check the \
-         context and the file; to change its name or set, run `tombolo leave` first"
+         context and the file; to change its name or set, run `tombolo leave` first{recovery}"
     );
     Err(Verdict::bad("WrongInvitation", message))
 }
@@ -125,9 +131,13 @@ pub fn check_ranges(
         }
     }
     // A member is not to blame for the ranges of those who came after it.
-    let is_news =
-        |roster: &&Roster| roster.own.as_ref().is_none_or(|own| own.pod_ranges != local.pod_ranges);
-    admission::check_joining(local, roster.filter(is_news).map_or(&[], |roster| &roster.others))
+    let is_news = |roster: &&Roster| {
+        roster.listing.claimed().is_none_or(|own| own.pod_ranges != local.pod_ranges)
+    };
+    admission::check_joining(
+        local,
+        roster.filter(is_news).map_or(&[], |roster| &roster.listing.others),
+    )
 }
 
 /// Where the API server tells its own pods to find it.

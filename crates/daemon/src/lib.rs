@@ -16,7 +16,7 @@ use std::{
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::{
-    mirror::{Grouping, Mirror, Object, Wakeup},
+    mirror::{Grouping, Mirror, Object, OnBreak, Wakeup},
     node_watch::{Assignment, NodeWatch},
     queue::Queue,
     readiness::Readiness,

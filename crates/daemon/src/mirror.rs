@@ -53,6 +53,16 @@ pub struct Grouping<'a> {
     pub queues: &'a [Queue],
     /// Told when a mirror has loaded.
     pub loaded: &'a Wakeup,
+    pub on_break: OnBreak,
+}
+
+/// What a loaded mirror does when its watch breaks. It never resumes, because the server may since
+/// have been restored from a backup.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnBreak {
+    Reload,
+    /// It keeps what it has, for good, and says so.
+    Freeze,
 }
 
 impl<K> Object for K where
@@ -74,6 +84,7 @@ impl Grouping<'_> {
             config: Config::default().labels(self.labels),
             wakeup: self.loaded.clone(),
             grouping: Some((group_of, self.queues.to_vec())),
+            on_break: self.on_break,
         })
     }
 }
@@ -90,14 +101,24 @@ impl<K: Object<Scope = NamespaceResourceScope>> Mirror<K> {
             Api::namespaced(client.clone(), namespace),
             Config { field_selector, ..Config::default() },
         );
-        Self::start(Follower { source, config, wakeup: wakeup.clone(), grouping: None })
+        Self::start(Follower {
+            source,
+            config,
+            wakeup: wakeup.clone(),
+            grouping: None,
+            on_break: OnBreak::Reload,
+        })
     }
 }
 
 impl<K: Object> Mirror<K> {
-    pub fn all(client: &Client, wakeup: &Wakeup) -> Self {
+    pub fn all(client: &Client, wakeup: &Wakeup, on_break: OnBreak) -> Self {
         let (source, config) = (Api::all(client.clone()), Config::default());
-        Self::start(Follower { source, config, wakeup: wakeup.clone(), grouping: None })
+        Self::start(Follower { source, config, wakeup: wakeup.clone(), grouping: None, on_break })
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        lock(&self.state).is_frozen
     }
 
     /// Until this is true, an absent object proves nothing.
@@ -188,7 +209,8 @@ impl<K: Object> Mirror<K> {
     }
 
     fn start(follower: Follower<K>) -> Self {
-        let state = Arc::new(Mutex::new(State { store: None, kind_is_missing: false }));
+        let state =
+            Arc::new(Mutex::new(State { store: None, kind_is_missing: false, is_frozen: false }));
         let client = follower.source.clone().into_client();
         Self { client, _watch: Task::spawn(follower.run(state.clone())), state }
     }

@@ -37,6 +37,11 @@ impl Queue {
         }
     }
 
+    /// Forgets the waiting keys, and says whether there were any.
+    pub fn clear(&self) -> bool {
+        !std::mem::take(&mut *lock(&self.0.waiting)).0.is_empty()
+    }
+
     /// If many keys are waiting, says so, and brings `key` back after them all.
     pub fn defer_if_busy(&self, key: String) -> bool {
         let is_busy = lock(&self.0.waiting).0.len() > WORKERS;

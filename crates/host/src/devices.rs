@@ -77,6 +77,7 @@ async fn configure(netlink: &Netlink, device: &Device) -> Result<()> {
     let link = link.context("it does not exist")?;
     let index = link.header.index;
     sysctl::loosen_reverse_path(&device.name)?;
+    sysctl::forward(&device.name)?;
     set_address(netlink, index, device.address).await.context("cannot set its address")?;
 
     let mac = mac(device.address).to_vec();

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use tombolo_api::names::DEVICE_PREFIX;
 use tombolo_plan::host::Owner;
 
-use crate::{Host, routes, rules};
+use crate::{Host, iptables, routes, rules, sysctl};
 
 pub struct Drift {
     routing: Events,
@@ -25,7 +25,12 @@ pub struct Drift {
     due: Option<Instant>,
     nftables_due: Option<Instant>,
     poll_due: Instant,
+    glance_due: Instant,
+    glanced: Glance,
 }
+
+/// What the agent owns that has no event, as far as it is cheap to read.
+type Glance = (Option<Vec<u8>>, Option<String>);
 
 struct Events {
     socket: TokioSocket,
@@ -34,7 +39,8 @@ struct Events {
 
 /// One change comes as a burst of events, and a fight with another daemon must not spin.
 const SETTLE: Duration = Duration::from_millis(50);
-/// For what has no event: iptables-legacy, and the underlay's MTU.
+const GLANCE: Duration = Duration::from_secs(1);
+/// For the underlay's MTU, and for whatever an event or a glance may have missed.
 const POLL: Duration = Duration::from_secs(10);
 
 const AFTER_LOST_EVENTS: Duration = Duration::from_secs(30);
@@ -58,6 +64,8 @@ impl Drift {
             due: None,
             nftables_due: None,
             poll_due: Instant::now() + POLL,
+            glance_due: Instant::now() + GLANCE,
+            glanced: glance(),
         })
     }
 
@@ -69,6 +77,13 @@ impl Drift {
                 self.due.into_iter().chain(self.nftables_due).fold(self.poll_due, Instant::min);
             tokio::select! {
                 () = sleep_until(wake_at) => break,
+                () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
+                    self.glance_due = Instant::now() + GLANCE;
+                    if std::mem::replace(&mut self.glanced, glance()) != self.glanced {
+                        host.legacy_iptables = None;
+                        break;
+                    }
+                }
                 events = self.routing.next() => {
                     if events.is_none_or(|events| concerns(events, host.owner)) {
                         self.due.get_or_insert_with(soon);
@@ -114,6 +129,10 @@ impl Events {
         self.socket.recv(&mut self.buffer).await.ok()?;
         Some(&self.buffer)
     }
+}
+
+fn glance() -> Glance {
+    (iptables::legacy_fingerprint(), sysctl::hash_policy())
 }
 
 fn concerns(event: &[u8], owner: Owner) -> bool {

@@ -1,8 +1,12 @@
 //! Lets Tombolo's devices through a DROP policy, which no other table can override.
 
-use std::fs;
+use std::{fs, os::fd::AsRawFd};
 
 use anyhow::Result;
+use nix::{
+    libc,
+    sys::socket::{AddressFamily, SockFlag, SockType, socket},
+};
 use tombolo_api::names::DEVICE_PREFIX;
 
 use crate::{nftables, program};
@@ -33,17 +37,44 @@ impl Backend {
 
     /// Merely asking a back end could create its tables, so look first.
     async fn apply_if_in_use(self, open: bool) -> Result<()> {
-        let legacy_tables = || fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
         match self {
-            Self::Legacy if legacy_tables().lines().any(|table| table == "filter") => {
-                apply_with("iptables-legacy", open).await
-            }
+            Self::Legacy if legacy_is_in_use() => apply_with("iptables-legacy", open).await,
             Self::Nft if nftables::has_table("ip filter").await? => {
                 apply_with("iptables-nft", open).await
             }
             _ => Ok(()),
         }
     }
+}
+
+/// Changes when a rule is added to or taken from iptables-legacy's filter table, which sends no
+/// event. It holds the table's size and its chains' offsets, and costs one system call.
+#[expect(unsafe_code, reason = "nix has no socket option that is both written and read")]
+pub fn legacy_fingerprint() -> Option<Vec<u8>> {
+    const IPT_SO_GET_INFO: libc::c_int = 64;
+    // The kernel's `struct ipt_getinfo`, which begins with the table's name.
+    let mut info = [0_u8; 84];
+    info[..6].copy_from_slice(b"filter");
+    let mut length = libc::socklen_t::try_from(info.len()).ok()?;
+    let socket = legacy_is_in_use()
+        .then(|| socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None))?
+        .ok()?;
+    // SAFETY: `info` and `length` outlive the call, and the kernel writes at most `length` bytes.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_IP,
+            IPT_SO_GET_INFO,
+            info.as_mut_ptr().cast(),
+            &raw mut length,
+        )
+    };
+    (status == 0).then(|| info.to_vec())
+}
+
+fn legacy_is_in_use() -> bool {
+    let tables = fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
+    tables.lines().any(|table| table == "filter")
 }
 
 async fn apply_with(iptables: &str, open: bool) -> Result<()> {

@@ -12,7 +12,7 @@ mod routes;
 mod rules;
 mod sysctl;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow};
 use tombolo_api::text;
@@ -20,6 +20,7 @@ use tombolo_plan::host::{HostPlan, Owner};
 
 pub use self::{
     drift::Drift,
+    nftables::counters,
     probe_socket::{Arrival, ProbeSocket},
 };
 use self::{netlink::Netlink, nftables::OwnedTable};
@@ -68,11 +69,6 @@ impl Host {
     pub fn distrust_nftables(&mut self) {
         self.table.distrust();
         self.nft_iptables = None;
-    }
-
-    /// The byte counters of a set in the owner's nftables table, by element.
-    pub async fn counters(&self, set: &str) -> Result<BTreeMap<String, u64>> {
-        self.table.counters(set).await
     }
 
     /// The MTU of the device that has `address`.

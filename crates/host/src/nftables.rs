@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::Value;
+use tombolo_plan::host::Owner;
 
 use crate::program;
 
@@ -55,19 +56,6 @@ impl OwnedTable {
         Ok(())
     }
 
-    /// The byte counter of each element of a set.
-    pub async fn counters(&self, set: &str) -> Result<BTreeMap<String, u64>> {
-        let arguments = ["--json", "list", "set", "inet", self.name, set];
-        let listing: Value = serde_json::from_str(&program::run("nft", &arguments, "").await?)?;
-        let items = listing["nftables"].as_array().into_iter().flatten();
-        let elements = items.filter_map(|item| item["set"]["elem"].as_array()).flatten();
-        let counter = |element: &Value| {
-            let element = &element["elem"];
-            Some((element["val"].as_str()?.to_owned(), element["counter"]["bytes"].as_u64()?))
-        };
-        Ok(elements.filter_map(counter).collect())
-    }
-
     async fn listing(&self) -> Result<Option<String>> {
         let output =
             program::output("nft", &["--terse", "list", "table", "inet", self.name], "").await?;
@@ -79,4 +67,17 @@ impl OwnedTable {
 pub async fn has_table(family_and_name: &str) -> Result<bool> {
     let tables = program::run("nft", &["list", "tables"], "").await?;
     Ok(tables.lines().any(|line| line.strip_prefix("table ") == Some(family_and_name)))
+}
+
+/// The byte counter of each element of a set in `owner`'s table.
+pub async fn counters(owner: Owner, set: &str) -> Result<BTreeMap<String, u64>> {
+    let arguments = ["--json", "list", "set", "inet", owner.firewall_table(), set];
+    let listing: Value = serde_json::from_str(&program::run("nft", &arguments, "").await?)?;
+    let items = listing["nftables"].as_array().into_iter().flatten();
+    let elements = items.filter_map(|item| item["set"]["elem"].as_array()).flatten();
+    let counter = |element: &Value| {
+        let element = &element["elem"];
+        Some((element["val"].as_str()?.to_owned(), element["counter"]["bytes"].as_u64()?))
+    };
+    Ok(elements.filter_map(counter).collect())
 }

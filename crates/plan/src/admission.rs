@@ -11,7 +11,7 @@ use std::{
 
 use tombolo_api::{
     Range, SLOTS,
-    broker::{AdvertisementSpec, Gateway, MembershipSpec, View},
+    broker::{AdvertisementSpec, Gateway, MembershipSpec},
     condition::{Verdict, reason},
     local::PeerClusterSpec,
     settings::Cable,
@@ -123,20 +123,17 @@ pub fn admit(
     let unrouted_services = admit_services(&members, before, &mut claims);
     let admission = |member: &&Member| {
         let (refusal, note) = (refusals.get(&member.name), unrouted_services.get(&member.name));
-        (member.name.clone(), conclude(local, member, &claims, refusal, note))
+        let mut admission = conclude(local, member, &claims, refusal, note);
+        // Most revisions only change a view of some third member, which must not wake every node.
+        let is_same = |old: &&PeerClusterSpec| {
+            **old == PeerClusterSpec { revision: old.revision, ..admission.peer.clone() }
+        };
+        if let Some(old) = before.get(&member.name).filter(is_same) {
+            admission.peer.revision = old.revision.min(admission.peer.revision);
+        }
+        (member.name.clone(), admission)
     };
     members.iter().map(admission).collect()
-}
-
-/// What this cluster publishes of its decisions.
-pub fn views(peers: &BTreeMap<String, PeerClusterSpec>) -> Vec<View> {
-    let accepted = peers.iter().filter(|(_, peer)| !peer.pod_ranges.is_empty());
-    let view = |(member, peer): (&String, &PeerClusterSpec)| View {
-        member: member.clone(),
-        pod_ranges: peer.pod_ranges.clone(),
-        service_ranges: peer.service_ranges.clone(),
-    };
-    accepted.map(view).collect()
 }
 
 /// The ranges without which a member cannot be reached.
@@ -207,7 +204,9 @@ fn conclude(
     let peer = PeerClusterSpec {
         index: member.membership.index,
         routed: routed.holds,
+        revision: theirs.revision,
         transit_ranges: claims.held_by(name, Use::Transit),
+        alias_ranges: member.membership.alias_ranges.clone(),
         pod_ranges,
         service_ranges: claims.held_by(name, Use::Services),
         gateways: usable_gateways(member, claims),

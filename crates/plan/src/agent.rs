@@ -6,6 +6,7 @@ use std::{
 };
 
 use tombolo_api::{local::PeerClusterSpec, names::NODE_DEVICE};
+use tombolo_probe::Reach;
 
 use crate::{
     NodeInputs, firewall,
@@ -13,15 +14,8 @@ use crate::{
     ipv4, ranking,
 };
 
-/// The gateways that answer probes, by transit address.
-pub type GatewayReach = BTreeMap<IpAddr, Answer>;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Answer {
-    /// The indexes of the members that the gateway reaches.
-    pub members: BTreeSet<u16>,
-    pub draining: bool,
-}
+/// What each gateway that answers probes reaches, by its transit address.
+pub type GatewayReach = BTreeMap<IpAddr, Reach>;
 
 pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> HostPlan {
     let forward = |hops, mtu| Target::Forward { hops, source: Some(inputs.transit), mtu };
@@ -63,11 +57,9 @@ fn gateways_toward(
     inputs: &NodeInputs,
     reach: &GatewayReach,
 ) -> Vec<IpAddr> {
-    ranking::best(
-        gateways(inputs).collect(),
-        |gateway| reach.get(gateway).is_some_and(|answer| answer.members.contains(&peer.index)),
-        |gateway| reach.get(gateway).is_some_and(|answer| answer.draining),
-    )
+    ranking::best(gateways(inputs).collect(), |gateway| {
+        reach.get(gateway)?.get(&peer.index).copied()
+    })
 }
 
 fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
@@ -95,6 +87,7 @@ fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
 #[cfg(test)]
 mod tests {
     use tombolo_api::text::list;
+    use tombolo_probe::Standing;
 
     use super::*;
     use crate::samples::{WEST, ip, on_node, routes_to};
@@ -107,7 +100,9 @@ mod tests {
     fn west_from(inputs: &NodeInputs, reaching: &[&str]) -> Vec<String> {
         let answer = |text: &&str| {
             let gateway = ip(text.trim_end_matches(" draining"));
-            (gateway, Answer { members: [WEST].into(), draining: text.ends_with(" draining") })
+            let standing =
+                if text.ends_with(" draining") { Standing::Draining } else { Standing::Good };
+            (gateway, [(WEST, standing)].into())
         };
         let reach = reaching.iter().map(answer).collect();
         routes_to("10.2.0.0/16", &plan(inputs, &reach, 1500))

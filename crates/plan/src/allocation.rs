@@ -50,9 +50,20 @@ pub fn transit_addresses<'a>(
     assign(nodes, |address| range.contains(*address), range.addresses().skip(1))
 }
 
-/// A slot for each gateway, given the one that it has. Spares get none.
-pub fn slots<'a>(gateways: &BTreeMap<&'a str, Option<Slot>>) -> BTreeMap<&'a str, Slot> {
-    assign(gateways, |slot| *slot < SLOTS, 0..SLOTS)
+/// A slot for each gateway, given the one that it has. Spares get none, until a holder is dead.
+pub fn slots<'a>(
+    gateways: &BTreeMap<&'a str, Option<Slot>>,
+    is_dead: impl Fn(&str) -> bool,
+) -> BTreeMap<&'a str, Slot> {
+    let mut slots = assign(gateways, |slot| *slot < SLOTS, 0..SLOTS);
+    let (holders, spares): (Vec<&str>, Vec<&str>) =
+        gateways.keys().partition(|name| slots.contains_key(*name));
+    let dead = holders.into_iter().filter(|name| is_dead(name));
+    for (dead, spare) in dead.zip(spares.into_iter().filter(|name| !is_dead(name))) {
+        let freed = slots.remove(dead);
+        slots.extend(freed.map(|slot| (spare, slot)));
+    }
+    slots
 }
 
 fn assign<'a, T: Ord + Copy>(
@@ -124,6 +135,20 @@ mod tests {
         assert_eq!(Vec::from_iter(assigned.into_values()), expected);
     }
 
+    #[test]
+    fn a_dead_gateway_yields_its_slot_only_to_a_live_spare() {
+        let held =
+            [("a", Some(0)), ("b", Some(1)), ("c", Some(2)), ("d", Some(3)), ("e", None)].into();
+        let with_dead = |dead: &str| {
+            String::from_iter(
+                slots(&held, |name| dead.contains(name))
+                    .iter()
+                    .map(|(name, slot)| format!("{name}{slot}")),
+            )
+        };
+        assert_eq!(["bc", "be"].map(with_dead), ["a0c2d3e1", "a0b1c2d3"]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -133,7 +158,7 @@ mod tests {
         ) {
             let mut before = BTreeMap::new();
             for present in steps {
-                let now = slots(&present.iter().map(|&name| (name, before.get(name).copied())).collect());
+                let now = slots(&present.iter().map(|&name| (name, before.get(name).copied())).collect(), |_| false);
                 prop_assert_eq!(BTreeSet::from_iter(now.values()).len(), present.len().min(4));
                 for name in present.iter().filter(|name| before.contains_key(*name)) {
                     prop_assert_eq!(now.get(name), before.get(name));

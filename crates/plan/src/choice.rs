@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use tombolo_api::settings::GatewayChoice;
+use tombolo_api::settings::GatewaySettings;
+
+use crate::vigil::Fitness;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Candidate {
@@ -10,6 +12,7 @@ pub struct Candidate {
     pub label: Label,
     /// Ready and schedulable.
     pub healthy: bool,
+    pub fitness: Fitness,
     pub control_plane: bool,
     pub has_public_address: bool,
     pub zone: Option<String>,
@@ -29,25 +32,60 @@ pub enum Label {
 }
 
 /// The nodes that should carry a label of Tombolo's. The user's own labels are never touched.
-pub fn chosen<'a>(nodes: &'a [Candidate], choice: &GatewayChoice) -> BTreeSet<&'a str> {
-    let with = |label| nodes.iter().filter(move |node| node.label == label);
+pub fn chosen<'a>(nodes: &'a [Candidate], choice: &GatewaySettings) -> BTreeSet<&'a str> {
     // A slip in every name must not take the working gateways away.
-    if nodes.iter().any(|node| node.label != Label::Never && choice.nodes.contains(&node.name)) {
-        let named = with(Label::None).chain(with(Label::Chosen));
-        return named.filter(|n| choice.nodes.contains(&n.name)).map(|n| n.name.as_str()).collect();
+    let names_any =
+        nodes.iter().any(|node| node.label != Label::Never && choice.nodes.contains(&node.name));
+    let chosen = if names_any {
+        by_name(nodes, &choice.nodes)
+    } else {
+        by_count(nodes, choice.count.into())
+    };
+    chosen.into_iter().map(|node| node.name.as_str()).collect()
+}
+
+/// Until a new gateway has a tunnel, one of the old stays.
+fn by_name<'a>(nodes: &'a [Candidate], names: &[String]) -> Vec<&'a Candidate> {
+    let (mut named, others): (Vec<_>, Vec<_>) = nodes
+        .iter()
+        .filter(|node| node.label != Label::Never)
+        .partition(|node| names.contains(&node.name));
+    let carries = |node: &&Candidate| node.fitness == Fitness::Carrying;
+    if !named.iter().any(carries) {
+        named.extend(others.into_iter().filter(carries).find(|node| node.label == Label::Chosen));
     }
-    let count = usize::from(choice.count);
-    let mut chosen: Vec<&Candidate> = with(Label::Chosen).take(count).collect();
+    named.retain(|node| node.label != Label::Gateway);
+    named
+}
+
+fn by_count(nodes: &[Candidate], count: usize) -> Vec<&Candidate> {
+    let with = |label| nodes.iter().filter(move |node| node.label == label);
+    // When all are dead and their nodes are not, another node would fare no better.
+    let any_lives = with(Label::Chosen).any(|node| node.fitness != Fitness::Dead);
+    let (dead, mut chosen): (Vec<_>, Vec<_>) = with(Label::Chosen)
+        .partition(|node| node.fitness == Fitness::Dead && (any_lives || !node.healthy));
     while chosen.len() < count && with(Label::Gateway).next().is_none() {
         let free = with(Label::None).filter(|node| node.healthy && !chosen.contains(node));
-        let best = free.min_by_key(|node| {
-            let shares_zone = chosen.iter().any(|other| other.zone == node.zone);
-            (!node.has_public_address, node.control_plane, shares_zone, &node.name)
-        });
+        // One that has failed before is better than none, but no better than another dead one.
+        let best = free.filter(|node| node.fitness != Fitness::Dead || dead.is_empty()).min_by_key(
+            |node| {
+                let shares_zone = chosen.iter().any(|other| other.zone == node.zone);
+                (
+                    node.fitness == Fitness::Dead,
+                    !node.has_public_address,
+                    node.control_plane,
+                    shares_zone,
+                    &node.name,
+                )
+            },
+        );
         let Some(best) = best else { break };
         chosen.push(best);
     }
-    chosen.into_iter().map(|node| node.name.as_str()).collect()
+    chosen.extend(dead);
+    chosen.sort_by_key(|node| node.fitness);
+    chosen.truncate(count);
+    chosen
 }
 
 #[cfg(test)]
@@ -63,7 +101,7 @@ mod tests {
     }
 
     fn by_default(nodes: &[Candidate]) -> String {
-        list(chosen(nodes, &GatewayChoice::default()))
+        list(chosen(nodes, &GatewaySettings::default()))
     }
 
     #[test]
@@ -101,9 +139,31 @@ mod tests {
     fn named_nodes_replace_an_earlier_choice() {
         let mut nodes = nodes();
         nodes[0].label = Label::Chosen;
-        let named = GatewayChoice { nodes: vec!["c".into(), "gone".into()], count: 2 };
+        let named =
+            GatewaySettings { nodes: vec!["c".into(), "gone".into()], ..Default::default() };
         assert_eq!(list(chosen(&nodes, &named)), "c");
-        let mistyped = GatewayChoice { nodes: vec!["gone".into()], count: 1 };
+        let mistyped =
+            GatewaySettings { nodes: vec!["gone".into()], count: 1, ..Default::default() };
         assert_eq!(list(chosen(&nodes, &mistyped)), "a");
+
+        nodes[0].fitness = Fitness::Carrying;
+        assert_eq!(list(chosen(&nodes, &named)), "a, c");
+        nodes[2].fitness = Fitness::Carrying;
+        assert_eq!(list(chosen(&nodes, &named)), "c");
+    }
+
+    #[test]
+    fn a_dead_gateway_is_replaced_where_another_node_may_do_better() {
+        let mut nodes = nodes();
+        (nodes[0].label, nodes[1].label) = (Label::Chosen, Label::Chosen);
+        let mut with_dead = |node: usize| {
+            nodes[node].fitness = Fitness::Dead;
+            by_default(&nodes)
+        };
+        assert_eq!([0, 2, 1].map(&mut with_dead), ["b, c", "b, d", "a, b"]);
+        nodes[1].healthy = false;
+        assert_eq!(by_default(&nodes), "a, d");
+        nodes[3].fitness = Fitness::Dead;
+        assert_eq!(by_default(&nodes), "a, b");
     }
 }

@@ -11,6 +11,7 @@ use tombolo_api::{
     names::{self, NODE_DEVICE, VXLAN_DEVICE},
     settings::Cable,
 };
+use tombolo_probe::Standing;
 
 use crate::{
     NodeInputs, firewall,
@@ -37,8 +38,7 @@ pub struct Lane {
 /// What the gateway has found out about its lanes, by the remote transit address.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LaneFacts {
-    pub live: BTreeSet<IpAddr>,
-    pub draining: BTreeSet<IpAddr>,
+    pub live: BTreeMap<IpAddr, Standing>,
     pub endpoints: BTreeMap<IpAddr, SocketAddr>,
 }
 
@@ -109,11 +109,8 @@ fn routes_to_peer(
     inputs: &NodeInputs,
     facts: &LaneFacts,
 ) -> Vec<Route> {
-    let mut usable = ranking::best(
-        lanes.iter().collect(),
-        |lane| facts.live.contains(&lane.transit),
-        |lane| facts.draining.contains(&lane.transit),
-    );
+    let mut usable =
+        ranking::best(lanes.iter().collect(), |lane| facts.live.get(&lane.transit).copied());
     usable.sort_by_key(|lane| lane.slot);
     let Some(lowest) = usable.first_chunk::<1>() else { return Vec::new() };
     let hop = |lane: &&Lane| {
@@ -175,7 +172,7 @@ mod tests {
     use crate::samples::{ip, on_node, routes_to};
 
     fn with_live(inputs: &NodeInputs, live: &[&str]) -> HostPlan {
-        let live = live.iter().map(|transit| ip(transit)).collect();
+        let live = live.iter().map(|transit| (ip(transit), Standing::Good)).collect();
         plan(inputs, &LaneFacts { live, ..LaneFacts::default() }, 1500)
     }
 

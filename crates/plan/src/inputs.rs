@@ -1,6 +1,6 @@
 //! What a node's daemons plan from.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tombolo_api::{
@@ -8,6 +8,7 @@ use tombolo_api::{
     local::{LocalClusterSpec, LocalGateway, PeerClusterSpec, TransitNodeSpec},
     settings::Cable,
 };
+use tombolo_probe::{Schedule, Timers};
 
 /// A snapshot of the local objects. Nodes also keep it on disk, so it is a released format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +36,20 @@ impl NodeInputs {
 
     pub fn as_gateway(&self) -> Option<&LocalGateway> {
         self.cluster.gateways.iter().find(|gateway| gateway.node == self.name)
+    }
+
+    pub fn probe_schedule(&self) -> Schedule {
+        let probes = self.cluster.network.probes;
+        // The chart refuses less, which would spin or kill every path.
+        let timers = |millis: u16| Timers {
+            interval: Duration::from_millis(millis.max(10).into()),
+            misses: probes.misses.max(2).into(),
+            longest_hold: Duration::from_secs(probes.longest_hold_seconds.into()),
+        };
+        Schedule {
+            lanes: timers(probes.interval_millis),
+            nodes: timers(probes.node_interval_millis),
+        }
     }
 
     pub(crate) fn routed_peers(&self) -> impl Iterator<Item = (&String, &PeerClusterSpec)> {

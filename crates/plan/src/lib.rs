@@ -9,7 +9,10 @@ pub mod gateway;
 pub mod host;
 mod inputs;
 mod ranking;
+pub mod recall;
+pub mod rotation;
 #[cfg(test)]
 mod samples;
+pub mod vigil;
 
 pub use inputs::{NodeInputs, ipv4};

@@ -1,13 +1,23 @@
 //! Which of several paths to use.
 
-/// Those that work and are not draining; else those that work. When none seems to, the probes may
-/// be wrong, so all.
-pub(crate) fn best<T>(
-    paths: Vec<T>,
-    works: impl Fn(&T) -> bool,
-    is_draining: impl Fn(&T) -> bool,
-) -> Vec<T> {
-    let rank = |path: &T| (!works(path), works(path) && is_draining(path));
-    let best = paths.iter().map(rank).min();
-    paths.into_iter().filter(|path| Some(rank(path)) == best).collect()
+use tombolo_probe::Standing;
+
+/// Of those that work, and so have a standing, the best. When none seems to, the probes may be
+/// wrong, so all.
+pub(crate) fn best<T>(paths: Vec<T>, standing: impl Fn(&T) -> Option<Standing>) -> Vec<T> {
+    let best = paths.iter().filter_map(&standing).min();
+    paths.into_iter().filter(|path| standing(path) == best).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Standing::*, *};
+
+    #[test]
+    fn a_worse_path_serves_when_it_is_the_last_and_dead_ones_when_all_are() {
+        let ladder = [Some(Good), Some(Doubtful), Some(Draining), None];
+        for (step, standing) in ladder.into_iter().enumerate() {
+            assert_eq!(best(ladder[step..].repeat(2), |path| *path), [standing; 2]);
+        }
+    }
 }

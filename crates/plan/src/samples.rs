@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use serde_json::json;
 use tombolo_api::{Range, broker::*, local::*};
 
 use crate::{NodeInputs, host::HostPlan};
@@ -45,6 +46,7 @@ pub fn on_node(number: u8) -> NodeInputs {
     let gateway = |n: u8| LocalGateway {
         slot: n - 1,
         draining: false,
+        key_generation: 0,
         node: format!("east-{n}"),
         address: node(n).address,
         transit_addresses: node(n).transit_addresses,
@@ -56,6 +58,7 @@ pub fn on_node(number: u8) -> NodeInputs {
         pod_ranges: ranges("10.2.0.0/16"),
         service_ranges: ranges("10.102.0.0/16"),
         gateways: vec![remote_gateway("west", WEST, 0), remote_gateway("west", WEST, 1)],
+        ..Default::default()
     };
     NodeInputs {
         name: format!("east-{number}"),
@@ -72,4 +75,15 @@ pub fn on_node(number: u8) -> NodeInputs {
         other_nodes: (1..=4).filter(|n| *n != number).map(node).collect(),
         peers: [("west".into(), west)].into(),
     }
+}
+
+/// A gateway's status, with a working tunnel to each of `members`.
+pub fn report(state: &str, members: &[&str]) -> GatewayNodeStatus {
+    let tunnel = |member| json!({ "member": member, "slot": 0, "node": "", "state": "Up" });
+    let ready = json!({ "type": "Ready", "status": "True", "reason": state, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z" });
+    let tunnels = Vec::from_iter(members.iter().map(tunnel));
+    serde_json::from_value(
+        json!({ "conditions": [ready], "publicKeys": ["key"], "tunnels": tunnels }),
+    )
+    .unwrap()
 }

@@ -1,12 +1,20 @@
-//! The probe protocol and path health. No I/O: messages and ticks go in, states come out.
+//! The probe protocol and path health. No I/O: messages and the time go in, and probes and states
+//! come out.
 //!
-//! Two gateways each send a [`Kind::Lane`] message on every tick. A node sends a [`Kind::Query`]
-//! to each of its gateways, which replies at once with a [`Kind::Answer`], and again when that changes.
+//! Two gateways each send a [`Kind::Lane`] message at a pace that suits both. A node sends a
+//! [`Kind::Query`] to each of its gateways, which replies at once with a [`Kind::Answer`], and
+//! again when that gets worse.
 
+mod damper;
+mod gateway;
 mod message;
+mod node;
 mod path;
+mod timers;
 mod watchers;
 
-pub use message::{Kind, MAX_MESSAGE, Message, Reach};
-pub use path::{Health, Path, TICK};
-pub use watchers::Watchers;
+pub use gateway::{GatewayProbes, Recipient};
+pub use message::{Kind, MAX_MESSAGE, Message, Reach, Standing};
+pub use node::NodeProbes;
+pub use path::{Health, Path};
+pub use timers::{Schedule, Timers};

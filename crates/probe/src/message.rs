@@ -5,18 +5,20 @@
 //! | 2 | `TB` |
 //! | 1 | version, 1 |
 //! | 1 | kind |
-//! | 1 | flags: bit 0, the sender hears the receiver; bit 1, it is draining |
-//! | 1 | length of the reach bitmap |
+//! | 1 | flags: bit 0, the sender hears the receiver; bit 1, it is draining; bit 2, it is doubtful |
 //! | 4 | the sender's clock, in microseconds |
 //! | 4 | the receiver's last clock reading, plus the time that the sender held it |
-//! | n | the reach bitmap |
+//! | 2 | the time between the sender's probes, in milliseconds |
+//! | 2 | the time that it wishes for, in both directions |
+//! | 1 + n | a length and a bitmap: the members that the sender reaches |
+//! | 1 + n | the same: those of them that it reaches by doubtful lanes only |
 //!
 //! Unknown flags and trailing bytes are ignored, so that later versions can add to it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeMap, time::Duration};
 
-/// The indexes of the members that a gateway has a working lane to.
-pub type Reach = BTreeSet<u16>;
+/// The members that a gateway has a working lane to, by index.
+pub type Reach = BTreeMap<u16, Standing>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
@@ -26,8 +28,10 @@ pub struct Message {
     /// Present when the sender hears the receiver: what the receiver's clock would show now if
     /// packets took no time.
     pub echo: Option<u32>,
-    /// The gateway still carries traffic, and asks to be used only as a last resort.
-    pub draining: bool,
+    /// How soon the next message is to be expected.
+    pub pace: Duration,
+    pub wished_pace: Duration,
+    pub standing: Standing,
     pub reach: Reach,
 }
 
@@ -38,75 +42,147 @@ pub enum Kind {
     Answer = 3,
 }
 
+/// How gladly a path that works is used. Of several, only the best are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    #[default]
+    Good,
+    /// It has failed again and again, or its gateway may be unable to pass packets on.
+    Doubtful,
+    /// Its gateway is about to go.
+    Draining,
+}
+
 /// A buffer of this size holds all that this version reads of a message.
-pub const MAX_MESSAGE: usize = 14 + u8::MAX as usize;
+pub const MAX_MESSAGE: usize = 19 + 2 * u8::MAX as usize;
 
 const MAGIC: [u8; 3] = [b'T', b'B', 1];
 const HEARS_YOU: u8 = 1;
 const DRAINING: u8 = 2;
+const DOUBTFUL: u8 = 4;
 
 impl Message {
-    /// A gateway's reply to this query.
-    pub fn answer(&self, reach: Reach, draining: bool) -> Self {
-        Self { kind: Kind::Answer, clock: 0, echo: Some(self.clock), draining, reach }
+    /// A gateway's reply to this query, which it has `held` for so long.
+    pub(crate) fn answer(&self, held: Duration, standing: Standing, reach: Reach) -> Self {
+        let (echo, pace) = (Some(self.clock.wrapping_add(micros(held))), self.pace);
+        Self {
+            kind: Kind::Answer,
+            clock: 0,
+            echo,
+            pace,
+            wished_pace: Duration::ZERO,
+            standing,
+            reach,
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let length = self.reach.last().map_or(0, |last| last / 8 + 1);
-        let length = u8::try_from(length).unwrap_or(u8::MAX);
-        let mut bitmap = vec![0; length.into()];
-        for index in &self.reach {
-            if let Some(byte) = bitmap.get_mut(usize::from(index / 8)) {
-                *byte |= 1 << (index % 8);
-            }
-        }
-        let flags = u8::from(self.echo.is_some()) * HEARS_YOU + u8::from(self.draining) * DRAINING;
-        let (clock, echo) = (self.clock.to_be_bytes(), self.echo.unwrap_or(0).to_be_bytes());
-        [&MAGIC[..], &[self.kind as u8, flags, length], &clock, &echo, &bitmap].concat()
+        let flags = u8::from(self.echo.is_some()) * HEARS_YOU
+            + u8::from(self.standing == Standing::Draining) * DRAINING
+            + u8::from(self.standing == Standing::Doubtful) * DOUBTFUL;
+        let millis =
+            |time: Duration| u16::try_from(time.as_millis()).unwrap_or(u16::MAX).to_be_bytes();
+        let doubtful = self.reach.iter().filter(|(_, standing)| **standing != Standing::Good);
+        [
+            &MAGIC[..],
+            &[self.kind as u8, flags],
+            &self.clock.to_be_bytes(),
+            &self.echo.unwrap_or(0).to_be_bytes(),
+            &millis(self.pace),
+            &millis(self.wished_pace),
+            &bitmap(self.reach.keys()),
+            &bitmap(doubtful.map(|(index, _)| index)),
+        ]
+        .concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (&[kind, flags, length], rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
+        let (&[kind, flags], rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
         let (&clock, rest) = rest.split_first_chunk()?;
         let (&echo, rest) = rest.split_first_chunk()?;
-        let bitmap = rest.get(..length.into())?;
-        let is_set = |index: &u16| bitmap[usize::from(index / 8)] & (1 << (index % 8)) != 0;
+        let (&pace, rest) = rest.split_first_chunk()?;
+        let (&wished_pace, rest) = rest.split_first_chunk()?;
+        let (reached, rest) = split_bitmap(rest)?;
+        let (doubtful, _) = split_bitmap(rest)?;
+        let millis = |bytes| Duration::from_millis(u16::from_be_bytes(bytes).into());
+        let doubt = |in_doubt| if in_doubt { Standing::Doubtful } else { Standing::Good };
+        let members = (0..).take(reached.len() * 8).filter(|index| is_set(reached, *index));
         Some(Self {
             kind: [Kind::Lane, Kind::Query, Kind::Answer].into_iter().find(|k| *k as u8 == kind)?,
             clock: u32::from_be_bytes(clock),
             echo: (flags & HEARS_YOU != 0).then_some(u32::from_be_bytes(echo)),
-            draining: flags & DRAINING != 0,
-            reach: (0..u16::from(length) * 8).filter(is_set).collect(),
+            pace: millis(pace),
+            wished_pace: millis(wished_pace),
+            standing: if flags & DRAINING != 0 {
+                Standing::Draining
+            } else {
+                doubt(flags & DOUBTFUL != 0)
+            },
+            reach: members.map(|index| (index, doubt(is_set(doubtful, index)))).collect(),
         })
     }
 }
 
+pub(crate) fn micros(time: Duration) -> u32 {
+    // Only differences matter, so the high bits can go.
+    time.as_micros() as u32
+}
+
+/// With its length before it.
+fn bitmap<'a>(indexes: impl Iterator<Item = &'a u16> + Clone) -> Vec<u8> {
+    let length = indexes.clone().max().map_or(0, |last| last / 8 + 1);
+    let length = u8::try_from(length).unwrap_or(u8::MAX);
+    let mut bytes = vec![0; usize::from(length) + 1];
+    bytes[0] = length;
+    for index in indexes {
+        if let Some(byte) = bytes.get_mut(usize::from(index / 8) + 1) {
+            *byte |= 1 << (index % 8);
+        }
+    }
+    bytes
+}
+
+fn split_bitmap(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (&length, rest) = bytes.split_first()?;
+    rest.split_at_checked(length.into())
+}
+
+fn is_set(bitmap: &[u8], index: u16) -> bool {
+    bitmap.get(usize::from(index / 8)).is_some_and(|byte| byte & (1 << (index % 8)) != 0)
+}
+
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
-    use super::*;
+    use super::{Standing::*, *};
 
     /// A released format: these bytes must be read by every later version.
-    const ANSWER: &[u8] = b"TB\x01\x03\x01\x02\0\0\0\0\0\0\x01\x02\x02\x04";
+    const ANSWER: &[u8] = b"TB\x01\x03\x03\0\0\0\0\0\0\x01\x02\0\x64\0\0\x02\x02\x04\x01\x02";
+
+    fn reach() -> Reach {
+        [(1, Doubtful), (10, Good)].into()
+    }
 
     #[test]
     fn an_answer_has_the_documented_bytes() {
+        let pace = Duration::from_millis(100);
         let query = Message {
             kind: Kind::Query,
-            clock: 258,
+            clock: 256,
             echo: None,
-            draining: false,
+            pace,
+            wished_pace: pace,
+            standing: Good,
             reach: Reach::new(),
         };
-        assert_eq!(query.answer([1, 10].into(), false).encode(), ANSWER);
+        assert_eq!(query.answer(Duration::from_micros(2), Draining, reach()).encode(), ANSWER);
     }
 
     #[test]
     fn a_short_message_is_refused_and_a_longer_one_read() {
         assert!((0..ANSWER.len()).all(|length| Message::decode(&ANSWER[..length]).is_none()));
-        let longer = Message::decode(&[ANSWER, b"later"].concat()).unwrap();
-        assert_eq!(longer.reach, [1, 10].into());
+        assert_eq!(Message::decode(&[ANSWER, b"later"].concat()).unwrap().reach, reach());
     }
 
     proptest! {
@@ -116,10 +192,12 @@ mod tests {
         fn a_message_survives_the_wire(
             clock: u32,
             echo: Option<u32>,
-            draining: bool,
-            reach in prop::collection::btree_set(0u16..1024, 0..300),
+            paces: [u16; 2],
+            standing in select(vec![Good, Doubtful, Draining]),
+            reach in prop::collection::btree_map(0u16..1024, select(vec![Good, Doubtful]), 0..300),
         ) {
-            let message = Message { kind: Kind::Lane, clock, echo, draining, reach };
+            let [pace, wished_pace] = paces.map(|millis| Duration::from_millis(millis.into()));
+            let message = Message { kind: Kind::Lane, clock, echo, pace, wished_pace, standing, reach };
             prop_assert_eq!(Message::decode(&message.encode()), Some(message));
         }
     }

@@ -1,17 +1,11 @@
 //! One end of one probed path.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
-use crate::{Kind, Message, Reach};
-
-/// How often [`Path::handle_tick`] is called.
-pub const TICK: Duration = Duration::from_millis(100);
-
-/// Silence is counted in ticks, not in time, so that a stalled process does not blame its paths.
-const SILENT_TICKS_TO_DIE: u32 = 4;
-
-/// A longer one comes from clock drift, or from an echo of an earlier process's clock.
-const PLAUSIBLE_ROUND_TRIP: Duration = Duration::from_secs(5);
+use crate::{Kind, Message, Reach, Standing, Timers, damper::Damper, message::micros};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -26,160 +20,177 @@ pub enum Health {
 }
 
 /// Times are durations since any fixed moment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Path {
+    timers: Timers,
+    health: Health,
     last: Option<(Message, Duration)>,
-    silent_ticks: u32,
+    /// The last sign of life, or when the wait for one began.
+    alive_at: Duration,
+    /// The bytes received, as last read since the probes went missing.
+    traffic: Option<u64>,
     round_trip: Option<Duration>,
+    damper: Damper,
+    is_damped: bool,
+    sent_at: Duration,
+    /// News is repeated on so many ticks, whatever the pace, in case some are lost.
+    hurried_ticks: u32,
 }
 
+/// A longer one comes from clock drift, or from an echo of an earlier process's clock.
+const PLAUSIBLE_ROUND_TRIP: Duration = Duration::from_secs(5);
+
 impl Path {
-    /// Returns the probe to send.
-    pub fn handle_tick(&mut self, kind: Kind, now: Duration) -> Message {
-        self.silent_ticks = self.silent_ticks.saturating_add(1);
-        self.probe(kind, now)
+    pub fn health(&self) -> Health {
+        self.health
     }
 
-    /// A probe out of turn, for news that should not wait for the next tick.
-    pub fn probe(&self, kind: Kind, now: Duration) -> Message {
-        let echo = self.last.as_ref().filter(|_| self.hears()).map(|(message, heard_at)| {
-            message.clock.wrapping_add(micros(now.saturating_sub(*heard_at)))
-        });
-        Message { kind, clock: micros(now), echo, draining: false, reach: Reach::new() }
+    /// Whether it works, but is held back for having failed too often.
+    pub fn is_damped(&self) -> bool {
+        self.is_damped
     }
 
-    pub fn handle_message(&mut self, message: Message, now: Duration) {
+    /// Nothing, unless the path is up.
+    pub fn standing(&self) -> Option<Standing> {
+        let own = if self.is_damped { Standing::Doubtful } else { Standing::Good };
+        Some(self.while_up()?.standing.max(own))
+    }
+
+    /// A smoothed round trip, while the path is up.
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.while_up().and(self.round_trip)
+    }
+
+    pub(crate) fn new(timers: Timers, now: Duration) -> Self {
+        Self {
+            timers,
+            health: Health::Unheard,
+            last: None,
+            alive_at: now,
+            traffic: None,
+            round_trip: None,
+            damper: Damper::default(),
+            is_damped: false,
+            sent_at: now,
+            hurried_ticks: timers.misses,
+        }
+    }
+
+    pub(crate) fn set_timers(&mut self, timers: Timers) {
+        if std::mem::replace(&mut self.timers, timers) != timers {
+            self.hurry();
+        }
+    }
+
+    pub(crate) fn hurry(&mut self) {
+        self.hurried_ticks = self.timers.misses;
+    }
+
+    pub(crate) fn handle_message(&mut self, message: Message, now: Duration) {
         let sample = message.echo.map(|echo| micros(now).wrapping_sub(echo));
         let sample = sample.map(|micros| Duration::from_micros(micros.into()));
         if let Some(sample) = sample.filter(|sample| *sample < PLAUSIBLE_ROUND_TRIP) {
             self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
         }
-        self.last = Some((message, now));
-        self.silent_ticks = 0;
-    }
-
-    pub fn health(&self) -> Health {
-        match &self.last {
-            None => Health::Unheard,
-            Some(_) if !self.hears() => Health::Down,
-            Some((message, _)) if message.echo.is_none() => Health::OneWay,
-            Some(_) => Health::Up,
+        let (pace, health) = (self.pace(), message.echo.map_or(Health::OneWay, |_| Health::Up));
+        // By what the other end said before: one that has started afresh is no longer draining.
+        self.set_health(health, now);
+        (self.last, self.alive_at, self.traffic) = (Some((message, now)), now, None);
+        if self.pace() != pace {
+            self.hurry();
         }
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.last.as_ref().is_some_and(|(message, _)| message.draining)
+    /// Whether the bytes received should be read: a probe is overdue, perhaps crowded out.
+    pub(crate) fn awaits_traffic(&self, now: Duration) -> bool {
+        let overdue = |(_, at): &(Message, Duration)| now >= *at + self.expected_pace() * 5 / 4;
+        self.hears() && self.last.as_ref().is_some_and(overdue)
+    }
+
+    /// Any packet keeps a path alive, but only a probe revives one.
+    pub(crate) fn handle_traffic(&mut self, received_bytes: u64, now: Duration) {
+        if self.awaits_traffic(now)
+            && self.traffic.replace(received_bytes).is_some_and(|before| received_bytes > before)
+        {
+            self.alive_at = now;
+        }
+    }
+
+    pub(crate) fn handle_time(&mut self, now: Duration) {
+        let is_silent = self.deadline().is_some_and(|deadline| now >= deadline);
+        self.set_health(if is_silent { Health::Down } else { self.health }, now);
+    }
+
+    /// When silence will have lasted too long.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.hears().then(|| self.end_of_patience())
     }
 
     /// Whether there has been time to tell how the path is.
-    pub fn is_known(&self) -> bool {
-        self.last.is_some() || !self.hears()
+    pub(crate) fn is_known(&self, now: Duration) -> bool {
+        self.last.is_some() || now >= self.end_of_patience()
     }
 
-    /// A smoothed round trip, while the path is up.
-    pub fn round_trip(&self) -> Option<Duration> {
-        self.round_trip.filter(|_| self.health() == Health::Up)
+    /// Whether to probe on this tick, because the next would be too late.
+    pub(crate) fn take_turn(&mut self, tick: Duration, now: Duration) -> bool {
+        let is_due = self.hurried_ticks > 0
+            || self.pace() < 2 * tick
+            || now + tick * 9 / 10 > self.sent_at + self.pace();
+        if is_due {
+            (self.sent_at, self.hurried_ticks) = (now, self.hurried_ticks.saturating_sub(1));
+        }
+        is_due
     }
 
-    /// What the other end says that it reaches, while the path is up.
-    pub fn reach(&self) -> Option<&Reach> {
-        let (message, _) = self.last.as_ref().filter(|_| self.health() == Health::Up)?;
-        Some(&message.reach)
+    pub(crate) fn probe(&self, kind: Kind, standing: Standing, now: Duration) -> Message {
+        let echo = self.last.as_ref().filter(|_| self.hears()).map(|(message, heard_at)| {
+            message.clock.wrapping_add(micros(now.saturating_sub(*heard_at)))
+        });
+        let (pace, wished_pace) = (self.pace(), self.timers.interval);
+        Message { kind, clock: micros(now), echo, pace, wished_pace, standing, reach: Reach::new() }
+    }
+
+    /// What the other end reaches, and how well that serves over this path.
+    pub(crate) fn reach(&self) -> Option<Reach> {
+        let (own, members) = (self.standing()?, &self.while_up()?.reach);
+        Some(members.iter().map(|(member, standing)| (*member, own.max(*standing))).collect())
+    }
+
+    fn set_health(&mut self, health: Health, now: Duration) {
+        if health != self.health {
+            let announced = self.standing() == Some(Standing::Draining);
+            match health {
+                Health::Up => self.damper.rise(now),
+                _ => self.damper.fall(announced, self.timers.longest_hold, now),
+            }
+            self.health = health;
+            self.hurry();
+        }
+        self.is_damped = self.damper.holds(self.timers.longest_hold, now);
     }
 
     fn hears(&self) -> bool {
-        self.silent_ticks <= SILENT_TICKS_TO_DIE
-    }
-}
-
-pub(crate) fn micros(time: Duration) -> u32 {
-    // Only differences matter, so the high bits can go.
-    time.as_micros() as u32
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    const DELAY: Duration = Duration::from_millis(7);
-
-    /// Two ends, half a tick apart, whose clocks differ and wrap during a test.
-    struct Pair {
-        ends: [Path; 2],
-        clocks: [Duration; 2],
+        matches!(self.health, Health::Up | Health::OneWay)
     }
 
-    impl Pair {
-        fn new() -> Self {
-            let nearly_wrapped = Duration::from_micros(u64::from(u32::MAX) - 250_000);
-            Self { ends: Default::default(), clocks: [nearly_wrapped, Duration::from_secs(5)] }
-        }
-
-        fn run(&mut self, ticks: usize, delivers: [bool; 2]) -> [Health; 2] {
-            for from in (0..2).cycle().take(2 * ticks) {
-                let probe = self.ends[from].handle_tick(Kind::Lane, self.clocks[from]);
-                if delivers[from] {
-                    self.ends[1 - from].handle_message(probe, self.clocks[1 - from] + DELAY);
-                }
-                self.clocks = self.clocks.map(|clock| clock + TICK / 2);
-            }
-            self.ends.each_ref().map(Path::health)
-        }
+    fn while_up(&self) -> Option<&Message> {
+        self.last.as_ref().filter(|_| self.health == Health::Up).map(|(message, _)| message)
     }
 
-    #[test]
-    fn a_working_path_is_up_at_both_ends_with_its_true_round_trip() {
-        let mut pair = Pair::new();
-        assert_eq!(pair.run(9, [false; 2]), [Health::Unheard; 2]);
-        assert_eq!(pair.run(2, [true; 2]), [Health::Up; 2]);
-        let mut pair = Pair::new();
-        pair.run(9, [true; 2]);
-        assert_eq!(pair.ends.each_ref().map(Path::round_trip), [Some(2 * DELAY); 2]);
+    fn pace(&self) -> Duration {
+        self.at_least(|message| message.wished_pace)
     }
 
-    #[test]
-    fn three_lost_probes_are_forgiven_and_five_are_not() {
-        let mut pair = Pair::new();
-        pair.run(2, [true; 2]);
-        assert_eq!(pair.run(3, [false; 2]), [Health::Up; 2]);
-        assert_eq!(pair.run(2, [false; 2]), [Health::Down; 2]);
-        assert_eq!(pair.ends[0].round_trip(), None);
+    fn expected_pace(&self) -> Duration {
+        self.at_least(|message| message.pace)
     }
 
-    #[test]
-    fn an_echo_of_an_earlier_process_does_not_spoil_the_round_trip() {
-        let mut path = Path::default();
-        let echo = |echo| Message {
-            kind: Kind::Lane,
-            clock: 0,
-            echo,
-            draining: false,
-            reach: Reach::new(),
-        };
-        path.handle_message(echo(Some(4_000_000_000)), Duration::from_millis(50));
-        path.handle_tick(Kind::Lane, Duration::from_millis(100));
-        path.handle_message(echo(Some(100_000)), Duration::from_millis(103));
-        assert_eq!(path.round_trip(), Some(Duration::from_millis(3)));
+    fn at_least(&self, theirs: fn(&Message) -> Duration) -> Duration {
+        self.timers.interval.max(self.last.as_ref().map_or(Duration::ZERO, |(m, _)| theirs(m)))
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn after_any_history_both_ends_settle_on_the_truth(history: Vec<[bool; 2]>, now: [bool; 2]) {
-            let mut pair = Pair::new();
-            pair.run(2, [true; 2]);
-            for delivers in history {
-                pair.run(1, delivers);
-            }
-            let expected = [0, 1].map(|end| match (now[1 - end], now[end]) {
-                (false, _) => Health::Down,
-                (true, false) => Health::OneWay,
-                (true, true) => Health::Up,
-            });
-            prop_assert_eq!(pair.run(6, now), expected);
-        }
+    /// The last probe that could save the path may be a little late.
+    fn end_of_patience(&self) -> Duration {
+        self.alive_at + self.expected_pace() * self.timers.misses + self.expected_pace() / 4
     }
 }

@@ -10,6 +10,7 @@ mod importer;
 mod key;
 mod plan;
 mod retire;
+mod settling;
 mod standard;
 mod watches;
 
@@ -65,6 +66,8 @@ pub struct Peer {
     pub name: String,
     pub pod_ranges: Vec<Range>,
     pub reachable: bool,
+    /// The broker has lost what this member told it.
+    pub is_forgotten: bool,
 }
 
 /// Conditions for the LocalCluster.

@@ -1,7 +1,7 @@
 //! Watches everything that a service depends on, and queues the service when any of it changes.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
 };
 
@@ -10,18 +10,22 @@ use k8s_openapi::api::{
     discovery::v1::EndpointSlice,
 };
 use kube::{Client, ResourceExt};
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 use tombolo_api::{
     condition::Verdict,
-    mcs::{ServiceExport, ServiceImport},
+    mcs::{SOURCE_CLUSTER_LABEL, ServiceExport, ServiceImport},
     shared::{SharedService, SharedSlice},
 };
-use tombolo_daemon::{Grouping, Mirror, Queue, Wakeup, lock};
+use tombolo_daemon::{Grouping, Mirror, OnBreak, Queue, Wakeup, lock};
 
 use crate::{
     Broker, Context, exporter, importer,
     key::{self, Key, OWNER_LABEL},
     plan::{Offer, export, merge},
+    settling::Settling,
 };
 
 /// Everything is grouped by [`Key`].
@@ -46,6 +50,8 @@ pub struct View {
     pub local: Arc<Local>,
     /// The broker as last seen. It outlives the session, so local changes go on without it.
     pub remote: Option<Arc<Remote>>,
+    /// Read instead, for the members in these namespaces.
+    former: Arc<BTreeMap<String, Arc<Remote>>>,
 }
 
 pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
@@ -60,9 +66,11 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
 
     let follow = async {
         let (mut newest, mut namespaces) = (None::<Arc<Remote>>, BTreeSet::new());
+        let mut settling = Settling::new();
         loop {
             let context = contexts.borrow_and_update().clone();
-            if newest.as_ref().map(|remote| &remote.broker) != context.broker.as_ref() {
+            let watching = newest.as_ref().filter(|remote| !remote.is_frozen());
+            if watching.map(|remote| &remote.broker) != context.broker.as_ref() {
                 newest = context
                     .broker
                     .as_ref()
@@ -71,10 +79,21 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
             if local.is_loaded() {
                 let before = view();
                 let loaded = newest.clone().filter(|remote| remote.is_loaded());
-                let remote = loaded.or_else(|| before.as_ref()?.remote.clone());
-                let now = View { context, local: local.clone(), remote };
-                let everything = before
-                    .is_none_or(|old| old.context != now.context || old.broker() != now.broker());
+                let old_remote = before.as_ref().and_then(|old| old.remote.clone());
+                let remote = loaded.or_else(|| old_remote.clone());
+                let is_replaced =
+                    old_remote.as_ref().map(Arc::as_ptr) != remote.as_ref().map(Arc::as_ptr);
+                let former = settling.update(
+                    old_remote.filter(|_| is_replaced),
+                    &context.peers,
+                    Instant::now(),
+                );
+                let now = View { context, local: local.clone(), remote, former: former.into() };
+                let everything = before.is_none_or(|old| {
+                    is_replaced
+                        || old.context != now.context
+                        || old.former.len() != now.former.len()
+                });
                 let old_namespaces = std::mem::replace(&mut namespaces, local.namespace_names());
                 let is_new = |key: Key| {
                     namespaces.contains(key.namespace) && !old_namespaces.contains(key.namespace)
@@ -88,7 +107,9 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
                 }
                 *lock(&current) = Some(now);
             }
+            let settled = settling.next_change();
             tokio::select! {
+                () = sleep_until(settled.unwrap_or_else(Instant::now)), if settled.is_some() => {}
                 () = wakeup.notified() => {}
                 Ok(()) = contexts.changed() => {}
             }
@@ -123,16 +144,16 @@ impl View {
         Some((export, offer))
     }
 
-    /// Every cluster's offer, the oldest first, once the broker has been seen.
+    /// Every cluster's offer, the oldest first, if all are known.
     pub fn offers(&self, key: Key, own: Option<Offer>) -> Option<Vec<Offer>> {
-        let (group, shared) = (key.to_string(), self.remote.as_ref()?);
-        let slices = shared.slices.group(&group);
-        let services = shared.services.group(&group).into_iter().filter(|s| s.name_any() == group);
-        let remote = services.filter_map(|service| {
-            let peer = self.context.peers.get(service.metadata.namespace.as_ref()?)?;
+        let group = key.to_string();
+        let current = self.remote.as_ref().filter(|_| !self.is_orphaned(&group))?;
+        let remote = self.context.peers.iter().filter_map(|(namespace, peer)| {
+            let shared = self.former.get(namespace).unwrap_or(current);
+            let service = shared.services.get_in(namespace, &group)?;
+            let slices = shared.slices.group(&group).into_iter();
             let own_slices = slices
-                .iter()
-                .filter(|s| peer.reachable && s.metadata.namespace == service.metadata.namespace);
+                .filter(|s| peer.reachable && s.metadata.namespace.as_ref() == Some(namespace));
             let slices = own_slices.map(|slice| {
                 let mut spec = slice.spec.clone();
                 // Nothing else is routed there, and a member must not steer traffic elsewhere.
@@ -165,8 +186,19 @@ impl View {
             .then_some("its namespace is in services.import.excludeNamespaces")
     }
 
-    fn broker(&self) -> Option<&Broker> {
-        self.remote.as_ref().map(|remote| &remote.broker)
+    /// Whether a service has endpoints here that nothing says any more: their member is forgotten,
+    /// and this leader never saw it.
+    fn is_orphaned(&self, group: &str) -> bool {
+        let peers = self.context.peers.iter();
+        let mut unknown = peers
+            .filter(|(namespace, peer)| peer.is_forgotten && !self.former.contains_key(*namespace));
+        unknown.any(|(_, peer)| {
+            let slices = self.local.slices.group(group);
+            peer.reachable
+                && slices
+                    .iter()
+                    .any(|slice| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(&peer.name))
+        })
     }
 
     fn keys(&self) -> BTreeSet<String> {
@@ -201,7 +233,7 @@ impl Local {
     }
 
     fn watch(client: &Client, queues: &[Queue], loaded: &Wakeup) -> Self {
-        let grouping = Grouping { client, labels: "", queues, loaded };
+        let grouping = Grouping { client, labels: "", queues, loaded, on_break: OnBreak::Reload };
         Self {
             exports: grouping.mirror(key::by_name),
             imports: grouping.mirror(key::by_name),
@@ -210,7 +242,7 @@ impl Local {
             slices: grouping.mirror(|slice| {
                 key::of_derived(slice).or_else(|| key::by_label(slice, OWNER_LABEL))
             }),
-            namespaces: Mirror::all(client, loaded),
+            namespaces: Mirror::all(client, loaded, OnBreak::Reload),
         }
     }
 
@@ -225,7 +257,13 @@ impl Local {
 
 impl Remote {
     fn watch(broker: &Broker, queues: &[Queue], loaded: &Wakeup) -> Self {
-        let grouping = Grouping { client: &broker.client, labels: "", queues, loaded };
+        let grouping = Grouping {
+            client: &broker.client,
+            labels: "",
+            queues,
+            loaded,
+            on_break: OnBreak::Freeze,
+        };
         Self {
             broker: broker.clone(),
             services: grouping.mirror(key::of_shared),
@@ -235,5 +273,9 @@ impl Remote {
 
     fn is_loaded(&self) -> bool {
         self.services.is_loaded() && self.slices.is_loaded()
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.services.is_frozen() || self.slices.is_frozen()
     }
 }

@@ -25,6 +25,16 @@ mtu: 1500
 # net.ipv4.fib_multipath_hash_policy on every node, and leaving does not set it back.
 hashOnPorts: false
 
+# How soon a dead path is noticed: after `misses` probes in a row have gone missing.
+probes:
+  # Between clusters. Of two, the one with the longer interval sets the pace.
+  intervalMillis: 100
+  # From each node to this cluster's gateways.
+  nodeIntervalMillis: 100
+  misses: 4
+  # A path that keeps failing is avoided for 2, 4, 8... seconds after it is back, up to this.
+  longestHoldSeconds: 30
+
 ports:
   # UDP, between this cluster's nodes and its gateways.
   nodes: 4801
@@ -69,6 +79,11 @@ gateway:
   # Otherwise it chooses so many, unless you have labelled a node tombolo.dev/gateway=true.
   # With 0 and no nodes, the controller gets no right to change Nodes.
   count: 2
+  # A gateway that is out of order for so long yields its slot to a spare. If Tombolo chose it,
+  # it chooses another.
+  replaceAfterSeconds: 120
+  # Change it, and the gateways replace their WireGuard keys, one at a time.
+  keyGeneration: 0
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 100m, memory: 48Mi}

@@ -51,12 +51,23 @@ impl Lab {
             Cluster::start(spec, number, folder, &wan)
                 .with_context(|| format!("cannot start cluster {}", spec.name))
         })?;
+        let lab =
+            Self { clusters, wan, workstation, client: Client::on_workstation(folder), network };
+        lab.write_kubeconfig().map(|()| lab)
+    }
+
+    /// Gives a cluster without nodes a new certificate authority. Its tokens stay valid.
+    pub fn replace_authority(&self, cluster: &str) -> Result<()> {
+        self.cluster(cluster).replace_authority()?;
+        self.write_kubeconfig()
+    }
+
+    fn write_kubeconfig(&self) -> Result<()> {
         write_kubeconfig(
-            &folder.kubeconfig(),
-            &clusters.iter().map(Cluster::pki).collect::<Vec<_>>(),
+            self.kubeconfig(),
+            &self.clusters.iter().map(Cluster::pki).collect::<Vec<_>>(),
             "admin",
-        )?;
-        Ok(Self { clusters, wan, workstation, client: Client::on_workstation(folder), network })
+        )
     }
 
     /// # Panics

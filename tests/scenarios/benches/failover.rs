@@ -1,57 +1,60 @@
 //! The longest gap in any flow from a worker's pod to a worker's pod, when one of two gateways goes.
 //! An argument sets the number of trials.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
-use anyhow::{Result, ensure};
-use tombolo_lab::{ClusterSpec, in_parallel};
-use tombolo_scenarios::{Set, flows::Flows, losses::Loss, percentile};
+use anyhow::{Context, Result, ensure};
+use tombolo_scenarios::{Set, flows::Flows, losses::Loss, planned::Change, report, trials};
 
 fn main() -> Result<()> {
-    let trials: usize = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(20);
-    let set = Set::start(&["east", "west"].map(|name| ClusterSpec::new(name).nodes(3)), "west")?;
-    set.tombolo("west", "broker init")?;
-    set.invite("east west")?;
-    in_parallel(["east", "west"], |member| set.join(member, ""))?;
+    // Damping would only lengthen the wait between two trials.
+    let set = Set::joined(
+        &[("east", 3), ("west", 3), ("north", 1)],
+        "--set probes.longestHoldSeconds=0",
+    )?;
     let (client, server) = (set.pod("east", 3)?, set.pod("west", 3)?);
+    let service = Flows::export(&set, &client, &server)?;
     let steady = || {
-        set.gateways_in_use("east", &server, 2)?;
-        set.connected(&["east", "west"])?;
-        Flows::start(&client, &server)
+        set.all_paths_in_use(&client, &server)?;
+        Flows::through(&client, &server, service)
     };
-    let mut met = true;
-    let mut report = |what: &str, gaps: &[Duration], limits: [u64; 2]| {
-        let (median, worst) = (percentile(gaps, 0.5), percentile(gaps, 1.0));
-        println!(
-            "{what}: median {median:.0?}, worst {worst:.0?} of {} (targets: {limits:?} ms)",
-            gaps.len()
-        );
-        met &=
-            median <= Duration::from_millis(limits[0]) && worst <= Duration::from_millis(limits[1]);
-    };
+    let (mut met, mut random) = (true, fastrand::Rng::with_seed(1));
     for loss in Loss::ALL {
         let trial = |_| {
             let flows = steady()?;
-            let _lost = loss.stage(set.cluster("east"))?;
-            Ok(flows.all_pass()?.longest_gap)
+            // The loss may fall anywhere between two probes.
+            thread::sleep(Duration::from_millis(random.u64(0..100)));
+            let _lost = loss.stage(set.cluster("east"), 1)?;
+            let outcome = flows.all_pass()?;
+            ensure!(outcome.lost > 0, "it touched no flow");
+            Ok(outcome.longest_gap)
         };
-        report(
-            &format!("{loss:?}"),
-            &(0..trials).map(trial).collect::<Result<Vec<_>>>()?,
-            [500, 1000],
-        );
+        let gaps = (0..trials(20))
+            .map(trial)
+            .collect::<Result<Vec<_>>>()
+            .with_context(|| format!("{loss:?}"))?;
+        met &= report(&format!("{loss:?}"), &gaps, [500, 1000]);
     }
 
-    // A changed log level replaces every pod of the release.
-    let upgrade = |level: &str| {
-        let flows = steady()?;
-        set.join("east", &format!("--set logLevel={level}"))?;
-        let outcome = flows.all_pass()?;
-        println!("An upgrade lost {} packets", outcome.lost);
-        Ok(outcome.longest_gap)
-    };
-    let levels = ["warn", "info"].into_iter().cycle().take(trials.div_ceil(4));
-    report("Upgrade", &levels.map(upgrade).collect::<Result<Vec<_>>>()?, [50, 50]);
+    // The control starts a pod that is not Tombolo's, which takes the same two cores.
+    for change in [None].into_iter().chain(Change::ALL.map(Some)) {
+        let mut lost = 0;
+        let trial = |number| {
+            let flows = steady()?;
+            match change {
+                Some(change) => change.make(&set, &server)?,
+                None => drop(set.cluster("east").web_pod(&format!("control-{number}"), 1)?),
+            }
+            set.all_paths_in_use(&client, &server)?;
+            let outcome = flows.all_pass()?;
+            lost += outcome.lost;
+            Ok(outcome.longest_gap)
+        };
+        let gaps = (0..trials(20).div_ceil(4)).map(trial).collect::<Result<Vec<_>>>()?;
+        let name = change.map_or("Control".into(), |change| format!("{change:?}"));
+        met &= (report(&format!("{name}, {lost} packets lost"), &gaps, [50, 50]) && lost == 0)
+            || change.is_none();
+    }
     ensure!(met, "a target was missed");
     Ok(())
 }

@@ -1,23 +1,21 @@
 //! Steady traffic between two pods, on enough flows to take every path.
 
 use std::{
-    io::{Read, Write},
-    net::{TcpListener, TcpStream, UdpSocket},
+    io::{self, ErrorKind, Read, Write},
+    net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     sync::{Arc, Mutex, PoisonError, Weak},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use serde_json::json;
 use tombolo_lab::Pod;
 
-use crate::{eventually, traffic};
+use crate::{Set, equal, eventually, objects, traffic};
 
-/// UDP flows that echo a packet every 10 ms until this is dropped, and open TCP connections.
-pub struct Flows {
-    udp: Arc<Mutex<Vec<Flow>>>,
-    tcp: Vec<(TcpStream, TcpStream)>,
-}
+/// UDP flows that echo a packet every 10 ms, each beside a busy TCP connection, until this is dropped.
+pub struct Flows(Arc<Mutex<Vec<Flow>>>);
 
 struct Flow {
     client: UdpSocket,
@@ -27,6 +25,15 @@ struct Flow {
     echoed: (u32, Instant),
     received: u32,
     longest_gap: Duration,
+    connection: Connection,
+}
+
+struct Connection {
+    client: TcpStream,
+    server: TcpStream,
+    sent: usize,
+    echoed: usize,
+    failure: Option<String>,
 }
 
 pub struct Outcome {
@@ -34,22 +41,48 @@ pub struct Outcome {
     pub lost: u32,
 }
 
+/// The service that [`Flows::export`] makes, and its port.
+pub const SERVICE: &str = "flows";
+const PORT: u16 = 4242;
+
 const COUNT: usize = 24;
 const PERIOD: Duration = Duration::from_millis(10);
-/// They end by themselves after five minutes.
-const MOST_PACKETS: u32 = 30_000;
+/// They end by themselves after two hours.
+const MOST_PACKETS: u32 = 720_000;
 
 impl Flows {
     pub fn start(client: &Pod, server: &Pod) -> Result<Self> {
+        Self::through(client, server, server.ip())
+    }
+
+    /// Exports a service that leads to `server` in west, and returns its clusterset IP in east.
+    pub fn export(set: &Set, client: &Pod, server: &Pod) -> Result<Ipv4Addr> {
+        let ports = json!([{ "name": "http", "port": 80 }, { "name": "flows", "port": PORT }]);
+        let service = objects::service(
+            SERVICE,
+            json!({ "selector": { "app": server.name() }, "ports": ports }),
+        );
+        set.cluster("west").apply(&objects::list([service, objects::export(SERVICE)]))?;
+        eventually("the import", || {
+            let address = set
+                .kubectl(
+                    "east",
+                    &format!("get serviceimport {SERVICE} -o jsonpath={{.spec.ips[0]}}"),
+                )?
+                .parse()?;
+            traffic::get(&client.network()?, address, "/").map(|_| address)
+        })
+    }
+
+    /// Every other connection goes to `service`, which [`Self::export`] gave.
+    pub fn through(client: &Pod, server: &Pod, service: Ipv4Addr) -> Result<Self> {
         let (from, to) = (client.network()?, server.network()?);
-        let listener = to.enter(|| Ok(TcpListener::bind((server.ip(), 0))?))?;
-        let connect =
-            |_| Ok((traffic::connect(&from, listener.local_addr()?)?, listener.accept()?.0));
-        let tcp = (0..COUNT).map(connect).collect::<Result<_>>()?;
-        let flow = |_| {
-            let ends = [(&from, client), (&to, server)]
+        let listener = to.enter(|| Ok(TcpListener::bind((server.ip(), PORT))?))?;
+        let flow = |number: usize| {
+            let connection = traffic::connect(&from, ([server.ip(), service][number % 2], PORT))?;
+            let connection = Connection::new(connection, listener.accept()?.0)?;
+            let [client, server] = [(&from, client), (&to, server)]
                 .map(|(host, pod)| host.enter(|| Ok(UdpSocket::bind((pod.ip(), 0))?)));
-            let [client, server] = ends;
             let (client, server) = (client?, server?);
             for (end, other) in [(&client, &server), (&server, &client)] {
                 end.connect(other.local_addr()?)?;
@@ -62,45 +95,53 @@ impl Flows {
                 echoed: (0, Instant::now()),
                 received: 0,
                 longest_gap: Duration::ZERO,
+                connection,
             })
         };
-        let udp = Arc::new(Mutex::new((0..COUNT).map(flow).collect::<Result<_>>()?));
-        let weak = Arc::downgrade(&udp);
+        let flows = Self(Arc::new(Mutex::new((0..COUNT).map(flow).collect::<Result<_>>()?)));
+        let weak = Arc::downgrade(&flows.0);
         thread::spawn(move || pump(&weak));
-        let flows = Self { udp, tcp };
-        flows.all_pass()?;
-        flows.each(|flow| flow.longest_gap = Duration::ZERO);
-        Ok(flows)
+        flows.all_pass().map(|_| flows)
     }
 
-    /// Waits until every flow has carried packets sent from now on, and uses every connection.
+    /// Waits until every flow and connection has carried packets sent from now on. The gap is the
+    /// longest since the last call.
     pub fn all_pass(&self) -> Result<Outcome> {
-        let marks = self.each(|flow| flow.sent + 5);
+        self.carry(5)
+    }
+
+    /// As [`Self::all_pass`], for so many packets of each flow.
+    pub fn carry(&self, packets: u32) -> Result<Outcome> {
+        let marks = self.each(|flow| (flow.sent + packets, flow.connection.sent));
         eventually("every flow", || {
-            let stuck = self
-                .each(|flow| flow.echoed.0)
-                .iter()
-                .zip(&marks)
-                .filter(|(echoed, mark)| echoed < mark)
-                .count();
-            ensure!(stuck == 0, "{stuck} of {COUNT} are stuck");
-            Ok(())
+            let mut marks = marks.iter();
+            let passed = self.each(|Flow { echoed, connection, .. }| {
+                marks.next().is_some_and(|(udp, tcp)| {
+                    connection.failure.is_some() || (echoed.0 >= *udp && connection.echoed > *tcp)
+                })
+            });
+            equal(passed, [true; COUNT])
         })?;
-        for (client, server) in &self.tcp {
-            for (mut from, mut to) in [(client, server), (server, client)] {
-                to.set_read_timeout(Some(crate::PATIENCE))?;
-                from.write_all(b"x")
-                    .and_then(|()| to.read_exact(&mut [0]))
-                    .context("a TCP connection broke")?;
-            }
-        }
-        let longest_gap = self.each(|flow| flow.longest_gap).into_iter().max().unwrap_or_default();
+        let failures =
+            Vec::from_iter(self.each(|flow| flow.connection.failure.clone()).into_iter().flatten());
+        ensure!(failures.is_empty(), "TCP connections broke: {failures:?}");
+        let longest_gap = self
+            .each(|flow| std::mem::take(&mut flow.longest_gap))
+            .into_iter()
+            .max()
+            .unwrap_or_default();
         let lost = self.each(|flow| flow.echoed.0.saturating_sub(flow.received)).into_iter().sum();
         Ok(Outcome { longest_gap, lost })
     }
 
+    /// Fails if any packet so far was lost, and not merely overtaken.
+    pub fn lost_nothing(&self) -> Result<()> {
+        self.all_pass()?;
+        equal(self.carry(20)?.lost, 0).or_else(|_| equal(self.carry(100)?.lost, 0))
+    }
+
     fn each<T>(&self, work: impl FnMut(&mut Flow) -> T) -> Vec<T> {
-        self.udp.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().map(work).collect()
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().map(work).collect()
     }
 }
 
@@ -137,5 +178,35 @@ impl Flow {
             self.echoed = (self.echoed.0.max(u32::from_be_bytes(number)), Instant::now());
             self.received += 1;
         }
+        if is_due
+            && self.sent.is_multiple_of(5)
+            && let Err(error) = self.connection.turn()
+        {
+            self.connection.failure.get_or_insert(error.to_string());
+        }
+    }
+}
+
+impl Connection {
+    fn new(client: TcpStream, server: TcpStream) -> io::Result<Self> {
+        for end in [&client, &server] {
+            end.set_nonblocking(true)?;
+            end.set_nodelay(true)?;
+        }
+        Ok(Self { client, server, sent: 0, echoed: 0, failure: None })
+    }
+
+    fn turn(&mut self) -> io::Result<()> {
+        let mut bytes = [0; 1024];
+        let mut read = |mut end: &TcpStream| match end.read(&mut bytes) {
+            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            read => read,
+        };
+        self.echoed += read(&self.client)?;
+        let arrived = read(&self.server)?;
+        self.server.write_all(&bytes[..arrived])?;
+        self.sent += self.client.write(b"x")?;
+        Ok(())
     }
 }

@@ -3,8 +3,10 @@
 pub mod api;
 pub mod dns;
 pub mod flows;
+pub mod kernel;
 pub mod losses;
 pub mod objects;
+pub mod planned;
 mod set;
 pub mod stage;
 pub mod traffic;
@@ -50,6 +52,25 @@ pub fn refused<T: std::fmt::Debug>(result: Result<T>, expected: &str) -> Result<
         Ok(value) => bail!("expected a failure with {expected:?}, but got {value:?}"),
         Err(error) => contains(&format!("{error:#}"), expected),
     }
+}
+
+/// A benchmark's argument, if it has one.
+pub fn trials(default: usize) -> usize {
+    std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(default)
+}
+
+/// Prints the median and the worst of `samples`, and says whether they are within these limits.
+pub fn report(what: &str, samples: &[Duration], limit_millis: [u64; 2]) -> bool {
+    let figures = [0.5, 1.0].map(|fraction| percentile(samples, fraction));
+    let [median, worst] = figures.map(|time| time.as_millis());
+    println!(
+        "{what}: median {median} ms, worst {worst} ms of {} (targets: {limit_millis:?} ms)",
+        samples.len()
+    );
+    figures
+        .into_iter()
+        .zip(limit_millis)
+        .all(|(figure, limit)| figure <= Duration::from_millis(limit))
 }
 
 /// The value at `fraction` of the way through `samples`, once they are sorted.

@@ -1,4 +1,4 @@
-//! The ways to lose the gateway on node 1 of a cluster.
+//! The ways to lose a gateway.
 
 use anyhow::Result;
 use tombolo_lab::{Cluster, Signal};
@@ -9,58 +9,101 @@ use crate::stage::{self, GATEWAY, Staged};
 pub enum Loss {
     Stopped,
     CableCut,
+    /// The WAN stays.
+    LanLost,
+    /// The LAN stays.
     WanLost,
     OutboundLost,
     InboundLost,
+    /// Toward the lab's second cluster, or from that toward the first.
+    OneClusterLost,
     Killed,
     PowerOff,
 }
 
 impl Loss {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Stopped,
         Self::CableCut,
+        Self::LanLost,
         Self::WanLost,
         Self::OutboundLost,
         Self::InboundLost,
+        Self::OneClusterLost,
         Self::Killed,
         Self::PowerOff,
     ];
 
-    pub fn stage(self, cluster: &Cluster) -> Result<Staged<'_>> {
-        let address = cluster.node(1).address();
-        let drop_at_router = |directions: &[&str]| {
-            let rules = directions
-                .iter()
-                .map(|field| format!("ip {field} {address} meta l4proto udp drop; "));
-            let chain = format!(
-                "chain lose {{ type filter hook forward priority filter; {} }}",
-                rules.collect::<String>()
+    pub fn stage(self, cluster: &Cluster, node: usize) -> Result<Staged<'_>> {
+        let address = cluster.node(node).address();
+        let other = if address.octets()[2] == 2 { "172.18.1.0/24" } else { "172.18.2.0/24" };
+        let drop_at_router = |matches: &[String]| {
+            let rules = String::from_iter(
+                matches.iter().map(|fields| format!("{fields} meta l4proto udp drop; ")),
             );
-            stage::firewall(&cluster.router(), &chain)
+            stage::firewall(
+                &cluster.router(),
+                &format!("chain lose {{ type filter hook forward priority filter; {rules} }}"),
+            )
         };
+        let (from, to) = (format!("ip saddr {address}"), format!("ip daddr {address}"));
         match self {
-            Self::Stopped => stage::frozen(cluster, 1, GATEWAY),
-            Self::CableCut => {
-                cluster.cut_cable(1).map(|()| stage::until_dropped(|| cluster.mend_cable(1)))
-            }
-            Self::WanLost => drop_at_router(&["saddr", "daddr"]),
-            Self::OutboundLost => drop_at_router(&["saddr"]),
-            Self::InboundLost => drop_at_router(&["daddr"]),
+            Self::Stopped => stage::frozen(cluster, node, GATEWAY),
+            Self::CableCut => cluster
+                .cut_cable(node)
+                .map(|()| stage::until_dropped(move || cluster.mend_cable(node))),
+            Self::LanLost => stage::firewall(
+                &cluster.node(node),
+                "chain in { type filter hook input priority filter; udp dport 4801 drop; }
+                 chain out { type filter hook output priority filter; udp dport 4801 drop; }",
+            ),
+            Self::WanLost => drop_at_router(&[from, to]),
+            Self::OutboundLost => drop_at_router(&[from]),
+            Self::InboundLost => drop_at_router(&[to]),
+            Self::OneClusterLost => drop_at_router(&[
+                format!("{from} ip daddr {other}"),
+                format!("{to} ip saddr {other}"),
+            ]),
             // The kubelet waits ever longer to restart a container, but not to start a new pod.
             Self::Killed => cluster
-                .signal_container(1, GATEWAY, Signal::SIGKILL)
-                .map(|()| stage::until_dropped(|| replace_pods(cluster))),
-            Self::PowerOff => cluster.power_off(1).map(|()| {
-                stage::until_dropped(|| cluster.power_on(1).and_then(|()| replace_pods(cluster)))
+                .signal_container(node, GATEWAY, Signal::SIGKILL)
+                .map(|()| stage::until_dropped(move || replace_pods(cluster, node))),
+            Self::PowerOff => cluster.power_off(node).map(|()| {
+                stage::until_dropped(move || {
+                    cluster.power_on(node).and_then(|()| replace_pods(cluster, node))
+                })
             }),
         }
     }
 }
 
-/// Replaces the gateway and the route agent on node 1, as an update would.
-pub fn replace_pods(cluster: &Cluster) -> Result<()> {
-    let on_node = format!("--field-selector=spec.nodeName={}", cluster.node(1).name());
+/// Cuts every tunnel of a cluster, and nothing else.
+pub fn cut_tunnels(cluster: &Cluster) -> Result<Staged<'static>> {
+    stage::firewall(
+        &cluster.router(),
+        "chain cut { type filter hook forward priority filter; meta l4proto udp drop; }",
+    )
+}
+
+/// Cuts a cluster's way to the `broker`, and nothing else.
+pub fn cut_broker_link(cluster: &Cluster, broker: &Cluster) -> Result<Staged<'static>> {
+    let rule = format!(
+        "ip daddr {} tcp dport 6443 reject with tcp reset",
+        broker.control_plane().address()
+    );
+    stage::firewall(
+        &cluster.router(),
+        &format!("chain cut {{ type filter hook forward priority filter; {rule}; }}"),
+    )
+}
+
+pub fn stop_api_server(cluster: &Cluster) -> Result<Staged<'_>> {
+    cluster.stop_api_server().map(|()| stage::until_dropped(|| cluster.start_api_server()))
+}
+
+/// Replaces the gateway and the route agent on a node, as an update would.
+pub fn replace_pods(cluster: &Cluster, node: usize) -> Result<()> {
+    let on_node = format!("--field-selector=spec.nodeName={}", cluster.node(node).name());
     let daemons = "-lapp.kubernetes.io/component in (gateway,route-agent)";
     cluster.kubectl(&["-n", "tombolo-system", "delete", "pods", daemons, &on_node]).map(drop)
 }

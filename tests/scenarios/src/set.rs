@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel};
 
-use crate::{contains, equal, eventually, repository};
+use crate::{contains, equal, eventually, kernel, repository};
 
 pub const IMAGE: &str = "localhost/tombolo:dev";
 
@@ -19,6 +19,8 @@ pub struct Set {
     pub lab: Lab,
     /// The cluster whose API server is the broker.
     pub broker: &'static str,
+    /// Flags for every install and upgrade of a member.
+    pub values: &'static str,
     pods: Mutex<BTreeMap<(String, usize), Pod>>,
 }
 
@@ -28,7 +30,20 @@ impl Set {
         ensure!(image.exists(), "there is no image: run scripts/image");
         let lab = Lab::start(clusters)?;
         lab.load_image(image)?;
-        Ok(Self { lab, broker, pods: Mutex::default() })
+        Ok(Self { lab, broker, values: "", pods: Mutex::default() })
+    }
+
+    /// Starts the clusters with `values`, and joins them all. The last is the broker too.
+    pub fn joined(members: &[(&'static str, usize)], values: &'static str) -> Result<Self> {
+        let specs = Vec::from_iter(
+            members.iter().map(|(name, nodes)| ClusterSpec::new(name).nodes(*nodes)),
+        );
+        let names = Vec::from_iter(members.iter().map(|(name, _)| *name));
+        let set = Self { values, ..Self::start(&specs, names.last().context("no members")?)? };
+        set.tombolo(set.broker, "broker init")?;
+        set.invite(&names.join(" "))?;
+        in_parallel(&names, |member| set.join(member, ""))?;
+        set.connected(&names).map(|()| set)
     }
 
     pub fn cluster(&self, name: &str) -> &Cluster {
@@ -79,7 +94,8 @@ impl Set {
     pub fn helm_chart(&self, cluster: &str, verb: &str, file: &str, flags: &str) -> Result<String> {
         let values =
             "--set image.repository=localhost/tombolo --set image.tag=dev --create-namespace";
-        let words = format!("{verb} tombolo {values} --set-file invitation={file} {flags}");
+        let words =
+            format!("{verb} tombolo {values} --set-file invitation={file} {} {flags}", self.values);
         self.helm(cluster, &words).arg(repository("deploy/charts/tombolo")).run()
     }
 
@@ -90,7 +106,10 @@ impl Set {
     pub fn join(&self, member: &str, flags: &str) -> Result<String> {
         self.tombolo(
             member,
-            &format!("join {member}.invitation --image {IMAGE} --timeout 90s {flags}"),
+            &format!(
+                "join {member}.invitation --image {IMAGE} --timeout 90s {} {flags}",
+                self.values
+            ),
         )
     }
 
@@ -112,10 +131,19 @@ impl Set {
 
     /// Waits until the worker on node 3 spreads the traffic for `server` over so many gateways.
     pub fn gateways_in_use(&self, cluster: &str, server: &Pod, count: usize) -> Result<()> {
-        let hops = format!("ip route show table 7100 match {} | grep -c via", server.ip());
         eventually("the worker's route", || {
-            equal(self.cluster(cluster).node(3).sh(&hops)?, format!("{count}\n"))
+            equal(kernel::next_hops(&self.cluster(cluster).node(3), server)?, count)
         })
+    }
+
+    /// Waits until both gateways of east and of west carry the pods' traffic, on every lane.
+    pub fn all_paths_in_use(&self, in_east: &Pod, in_west: &Pod) -> Result<()> {
+        for (cluster, server) in [("east", in_west), ("west", in_east)] {
+            let check =
+                |node| equal(kernel::next_hops(&self.cluster(cluster).node(node), server)?, 2);
+            eventually("every path", || (1..=3).try_for_each(check))?;
+        }
+        Ok(())
     }
 
     /// What `tombolo status` prints, with single spaces between its columns.

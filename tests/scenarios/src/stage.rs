@@ -1,5 +1,7 @@
 //! Faults that end when their guard is dropped, so that the next scenario finds a sound lab.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use anyhow::Result;
 use nix::{sys::signal::kill, unistd::Pid};
 use tombolo_lab::{Cluster, Host, Signal};
@@ -32,10 +34,12 @@ pub fn frozen(cluster: &Cluster, node: usize, daemon: &str) -> Result<Staged<'st
 
 /// Loads nftables chains on a host, in a table of their own.
 pub fn firewall(host: &Host, chains: &str) -> Result<Staged<'static>> {
+    static TABLES: AtomicU32 = AtomicU32::new(0);
+    let table = format!("table ip staged{}", TABLES.fetch_add(1, Ordering::Relaxed));
     script(
         host,
-        &format!("nft -f - <<'END'\ntable ip staged {{\n{chains}\n}}\nEND"),
-        "nft delete table ip staged",
+        &format!("nft -f - <<'END'\n{table} {{\n{chains}\n}}\nEND"),
+        &format!("nft delete {table}"),
     )
 }
 

@@ -26,9 +26,15 @@ pub struct Link {
 
 /// What the broker should hold of this member.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Intent {
     Unchanged,
-    Advertise { spec: AdvertisementSpec, shares_services: bool },
+    /// `basis` is what the broker held when this was planned.
+    Advertise {
+        spec: AdvertisementSpec,
+        basis: Option<AdvertisementSpec>,
+        shares_services: bool,
+    },
     Withdraw,
 }
 
@@ -110,14 +116,14 @@ impl Keeper {
             written.map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
             self.publish(session.roster(&self.cluster_uid));
             tokio::select! {
-                            () = session.changed.notified() => {}
-                            Ok(()) = self.intent.changed() => {}
-                            _ = heartbeat.tick() => {
-                                session.check().await?;
-            *has_lasted = true;
-                                self.renew(&session, &mut credential).await;
-                            }
-                        }
+                () = session.changed.notified() => {}
+                Ok(()) = self.intent.changed() => {}
+                _ = heartbeat.tick() => {
+                    session.check().await?;
+                    *has_lasted = true;
+                    self.renew(&session, &mut credential).await;
+                }
+            }
         }
     }
 
@@ -156,7 +162,7 @@ async fn carry_out(
     *services_are_withdrawn = no_services;
     match intent {
         Intent::Unchanged => Ok(()),
-        Intent::Advertise { spec, .. } => session.advertise(&spec).await,
+        Intent::Advertise { spec, basis, .. } => session.advertise(spec, basis).await,
         Intent::Withdraw => session.withdraw().await,
     }
 }

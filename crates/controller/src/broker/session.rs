@@ -15,10 +15,10 @@ use tombolo_api::{
     invitation::{Invitation, Token},
 };
 use tombolo_daemon::{
-    Mirror, Wakeup,
+    Mirror, OnBreak, Wakeup,
     api::{self, bounded},
 };
-use tombolo_plan::admission::Member;
+use tombolo_plan::{admission::Member, recall::Listing};
 use tombolo_services::Broker;
 
 use super::Credential;
@@ -36,9 +36,7 @@ pub struct Session {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Roster {
     pub membership: MembershipSpec,
-    /// What the broker holds of this member, once it has joined.
-    pub own: Option<AdvertisementSpec>,
-    pub others: Vec<Member>,
+    pub listing: Listing,
     pub broker: Broker,
     pub broker_addresses: Vec<IpAddr>,
 }
@@ -64,6 +62,9 @@ impl Session {
 
     /// Fails if the member's name is held by a cluster other than `cluster_uid`.
     pub fn roster(&self, cluster_uid: &str) -> Result<Roster, Verdict> {
+        if self.memberships.is_frozen() || self.advertisements.is_frozen() {
+            return Err(unreachable(&self.invitation, "the connection broke"));
+        }
         let name = &self.invitation.member;
         let membership = self.memberships.get(name).ok_or_else(|| rejected(&self.invitation))?;
         let own = self.own_advertisement().map(|own| own.spec);
@@ -83,19 +84,31 @@ impl Session {
         });
         Ok(Roster {
             membership: membership.spec.clone(),
-            own: own.filter(|own| !own.cluster_uid.is_empty()),
-            others: others.collect(),
+            listing: Listing {
+                own,
+                others: others.collect(),
+                invited: self.memberships.list().iter().map(|other| other.name_any()).collect(),
+            },
             broker: self.broker.clone(),
             broker_addresses: self.addresses.clone(),
         })
     }
 
-    pub(super) async fn advertise(&self, spec: &AdvertisementSpec) -> Result<()> {
+    /// Writes `spec` with a later revision, unless the broker has it, or has something other than
+    /// the `basis` that it was planned from.
+    pub(super) async fn advertise(
+        &self,
+        spec: AdvertisementSpec,
+        basis: Option<AdvertisementSpec>,
+    ) -> Result<()> {
+        if self.own_advertisement().map(|own| own.spec) != basis || basis.as_ref() == Some(&spec) {
+            return Ok(());
+        }
+        // The time of day puts a rebuilt cluster ahead of its former self.
+        let revision = spec.revision.saturating_add(1).max(Timestamp::now().as_millisecond());
         let Invitation { namespace, member, .. } = &self.invitation;
-        self.advertisements
-            .save_spec(namespace, member, spec.clone(), Advertisement::new)
-            .await
-            .map(drop)
+        let spec = AdvertisementSpec { revision, ..spec };
+        self.advertisements.save_spec(namespace, member, spec, Advertisement::new).await.map(drop)
     }
 
     pub(super) async fn withdraw_services(&self) -> Result<()> {
@@ -128,8 +141,9 @@ impl Session {
 
         let changed = Wakeup::default();
         let session = Self {
-            memberships: Mirror::all(&client, &changed),
-            advertisements: Mirror::all(&client, &changed),
+            // Both must show the same broker, which may be restored between their reloads.
+            memberships: Mirror::all(&client, &changed, OnBreak::Freeze),
+            advertisements: Mirror::all(&client, &changed, OnBreak::Freeze),
             addresses: resolve(&url).await,
             invitation: invitation.clone(),
             broker: Broker { client: client.into(), namespace: invitation.namespace.clone() },
@@ -189,7 +203,8 @@ fn rejected(invitation: &Invitation) -> Verdict {
     let message = format!(
         "the broker at {broker} does not accept {member}'s credentials: they were revoked or \
          replaced, or have run out. Write a new invitation with `tombolo invite {member} \
-         --replace`, and join with it"
+         --replace`, and join with it. If the broker has lost its data, first run `tombolo broker \
+         init --recover-from CONTEXT` with a member's context"
     );
     Verdict::bad(reason::REJECTED, message)
 }
@@ -197,7 +212,7 @@ fn rejected(invitation: &Invitation) -> Verdict {
 pub(super) fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
     let cure = match cause.contains("certificate") {
         true => {
-            "If its certificate or name has changed, write a new invitation with `tombolo invite --replace`"
+            "Its certificate is not trusted. If its authority or name has changed, write a new invitation with `tombolo invite --replace`, and join with it"
         }
         false => {
             "Open the way to it, or give it a URL that members can reach (`tombolo broker init --url`) and invite again"

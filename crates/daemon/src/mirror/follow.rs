@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     pin::pin,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::StreamExt;
@@ -15,7 +15,7 @@ use kube::{
 };
 
 use super::{
-    Object, Wakeup,
+    Object, OnBreak, Wakeup,
     store::{Store, Version},
 };
 use crate::{Queue, api, lock};
@@ -24,6 +24,7 @@ pub struct State<K> {
     /// Absent until the first list is complete.
     pub store: Option<Store<K>>,
     pub kind_is_missing: bool,
+    pub is_frozen: bool,
 }
 
 pub struct Follower<K: Object> {
@@ -32,6 +33,7 @@ pub struct Follower<K: Object> {
     pub wakeup: Wakeup,
     /// With these, a change queues its groups, and only a load wakes the loop.
     pub grouping: Option<(GroupOf<K>, Vec<Queue>)>,
+    pub on_break: OnBreak,
 }
 
 pub type GroupOf<K> = fn(&K) -> Option<String>;
@@ -43,8 +45,10 @@ impl<K: Object> Follower<K> {
     pub async fn run(self, state: Arc<Mutex<State<K>>>) {
         let group_of =
             self.grouping.as_ref().map_or::<GroupOf<K>, _>(|_| None, |(group_of, _)| *group_of);
-        let mut events = pin!(watcher::watcher(self.source.clone(), self.config.clone()));
-        let (mut listed, mut retry) = (Store::new(group_of), FIRST_RETRY);
+        let watch = || watcher::watcher(self.source.clone(), self.config.clone());
+        let mut events = pin!(watch());
+        let (mut listed, mut retry, mut failed_at) =
+            (Store::new(group_of), FIRST_RETRY, Instant::now());
         while let Some(event) = events.next().await {
             let observe = |version: Version, object| {
                 let groups =
@@ -52,10 +56,7 @@ impl<K: Object> Follower<K> {
                 self.announce(groups.unwrap_or_default(), self.grouping.is_none());
             };
             match event {
-                Ok(Event::Init) => {
-                    listed = Store::new(group_of);
-                    continue;
-                }
+                Ok(Event::Init) => listed = Store::new(group_of),
                 Ok(Event::InitApply(object)) => {
                     drop(listed.observe(&Version::of(&object), readable(object)))
                 }
@@ -64,7 +65,7 @@ impl<K: Object> Follower<K> {
                     let mut groups: BTreeSet<String> = new.groups.keys().cloned().collect();
                     let old = std::mem::replace(
                         &mut *lock(&state),
-                        State { store: Some(new), kind_is_missing: false },
+                        State { store: Some(new), kind_is_missing: false, is_frozen: false },
                     );
                     groups.extend(old.store.into_iter().flat_map(|old| old.groups.into_keys()));
                     self.announce(groups, true);
@@ -72,13 +73,22 @@ impl<K: Object> Follower<K> {
                 Ok(Event::Apply(object)) => observe(Version::of(&object), readable(object)),
                 Ok(Event::Delete(object)) => observe(Version::of(&object), None),
                 Err(error) => {
+                    // Only time ends the back-off: a server may list well and never watch.
+                    if std::mem::replace(&mut failed_at, Instant::now()).elapsed()
+                        > 4 * LONGEST_RETRY
+                    {
+                        retry = FIRST_RETRY;
+                    }
                     self.note_failure(&error, retry, &state);
                     tokio::time::sleep(retry).await;
+                    if self.on_break == OnBreak::Freeze && lock(&state).store.is_some() {
+                        lock(&state).is_frozen = true;
+                        return self.wakeup.notify_one();
+                    }
                     retry = (retry * 2).min(LONGEST_RETRY);
-                    continue;
+                    events.set(watch());
                 }
             }
-            retry = FIRST_RETRY;
         }
     }
 

@@ -1,7 +1,12 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
+use tombolo_api::broker::View;
+
 use super::*;
-use crate::samples::{ip, ranges, remote_gateway};
+use crate::{
+    recall::Listing,
+    samples::{ip, ranges, remote_gateway},
+};
 
 fn east() -> Local {
     Local {
@@ -50,7 +55,7 @@ fn a_member_with_distinct_ranges_is_routed_once_it_has_accepted_us() {
     west.advertisement.views.clear();
     let waiting = alone(west);
     assert_eq!((waiting.peer.routed, waiting.routed.reason), (false, "AwaitingPeer"));
-    assert_eq!(views(&[("west".into(), waiting.peer)].into())[0].member, "west");
+    assert_eq!(Listing::default().views(&[("west".into(), waiting.peer)].into())[0].member, "west");
 }
 
 #[test]

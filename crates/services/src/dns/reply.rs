@@ -60,7 +60,8 @@ fn answer(
     let (records, code) = match zone::look_up(&question.name, asked, imports, ttl) {
         _ if question.query_class != DNSClass::IN => return ResponseCode::Refused,
         Lookup::OutsideZone => return ResponseCode::Refused,
-        // NXDOMAIN would be believed, and cached.
+        Lookup::Found(records) if !records.is_empty() => (records, ResponseCode::NoError),
+        // A denial would be believed, and cached.
         _ if !imports.is_loaded() => return ResponseCode::ServFail,
         Lookup::NoSuchName => (Vec::new(), ResponseCode::NXDomain),
         Lookup::Found(records) => (records, ResponseCode::NoError),

@@ -185,6 +185,11 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              revision:
+                default: 0
+                description: Grows with each change, also across a restore of the broker.
+                format: int64
+                type: integer
               serviceRanges:
                 default: []
                 items:
@@ -203,6 +208,14 @@ spec:
                   properties:
                     member:
                       default: ""
+                      type: string
+                    onBroker:
+                      default: Joined
+                      description: What the broker held of that member when this was written.
+                      enum:
+                      - Absent
+                      - Invited
+                      - Joined
                       type: string
                     podRanges:
                       default: []

@@ -10,3 +10,6 @@ data:
   url: {{ .Values.url | quote }}
   transitPool: {{ .Values.transitPool | quote }}
   aliasPool: {{ .Values.aliasPool | quote }}
+  {{- with .Values.clusterSet }}
+  clusterSet: {{ quote . }}
+  {{- end }}

@@ -51,3 +51,8 @@ spec:
           resources: {{ default dict .Values.controller.resources | toJson }}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- include "tombolo.unprivileged" . | nindent 10 }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tombolo}
+      volumes:
+        # What DNS answers from, if the container restarts while the API server is away.
+        - {name: state, emptyDir: {}}

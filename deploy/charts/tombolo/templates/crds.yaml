@@ -37,6 +37,12 @@ spec:
           spec:
             description: This cluster, as its nodes need to know it. There is one, named `local`.
             properties:
+              aliasRanges:
+                default: []
+                items:
+                  format: cidr
+                  type: string
+                type: array
               clusterSet:
                 default: ""
                 description: The identity of the set.
@@ -50,8 +56,14 @@ spec:
                       type: string
                     draining:
                       default: false
-                      description: Its node is cordoned, so traffic is to avoid it.
+                      description: "Traffic is to avoid it: its node is cordoned, or is ceasing to be a gateway."
                       type: boolean
+                    keyGeneration:
+                      default: 0
+                      description: The keys that it is to have.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
                     node:
                       type: string
                     slot:
@@ -70,6 +82,13 @@ spec:
                   - transitAddresses
                   type: object
                 type: array
+              index:
+                default: 0
+                description: From the Membership, as are the transit and alias ranges.
+                format: uint16
+                maximum: 65535.0
+                minimum: 0.0
+                type: integer
               leaving:
                 default: false
                 description: Every node is to remove what Tombolo made there.
@@ -87,6 +106,11 @@ spec:
                     nodes: 4801
                     vxlan: 4802
                     wireguard: 51830
+                  probes:
+                    intervalMillis: 100
+                    longestHoldSeconds: 30
+                    misses: 4
+                    nodeIntervalMillis: 100
                 description: The settings that reach every node.
                 properties:
                   cable:
@@ -135,6 +159,43 @@ spec:
                         minimum: 0.0
                         type: integer
                     type: object
+                  probes:
+                    default:
+                      intervalMillis: 100
+                      longestHoldSeconds: 30
+                      misses: 4
+                      nodeIntervalMillis: 100
+                    description: How soon a dead path is noticed, and a flapping one trusted again.
+                    properties:
+                      intervalMillis:
+                        default: 100
+                        description: Between clusters. Of two, the one with the longer interval sets the pace.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      longestHoldSeconds:
+                        default: 30
+                        description: The longest that a path which keeps failing is avoided after it has come back.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      misses:
+                        default: 4
+                        description: So many missing in a row make a path dead.
+                        format: uint8
+                        maximum: 255.0
+                        minimum: 0.0
+                        type: integer
+                      nodeIntervalMillis:
+                        default: 100
+                        description: From a node to the gateways of its own cluster.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
                 type: object
               podRanges:
                 default: []
@@ -142,6 +203,13 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              revision:
+                default: 0
+                description: >-
+                  The latest revision of this cluster's advertisement that the broker was seen to
+                  hold.
+                format: int64
+                type: integer
               serviceRanges:
                 default: []
                 items:
@@ -251,6 +319,13 @@ spec:
           spec:
             description: Another member, reduced to what this cluster accepts of it.
             properties:
+              aliasRanges:
+                default: []
+                description: Reserved by its Membership.
+                items:
+                  format: cidr
+                  type: string
+                type: array
               gateways:
                 default: []
                 items:
@@ -328,6 +403,13 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              revision:
+                default: 0
+                description: >-
+                  The revision of the advertisement that last changed this. An older one is out
+                  of date.
+                format: int64
+                type: integer
               routed:
                 default: false
                 description: >-
@@ -621,6 +703,11 @@ spec:
                 default: ""
                 description: "What runs the cable: `kernel` or `embedded`. Empty while there is no tunnel."
                 type: string
+              keyGeneration:
+                default: 0
+                format: uint32
+                minimum: 0.0
+                type: integer
               observedAt:
                 description: When the tunnels were as described.
                 format: date-time
@@ -637,6 +724,9 @@ spec:
                 items:
                   description: One lane to one remote gateway.
                   properties:
+                    damped:
+                      description: It is up, but avoided for a while, because it has failed again and again.
+                      type: boolean
                     endpoint:
                       nullable: true
                       type: string

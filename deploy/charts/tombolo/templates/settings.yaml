@@ -13,9 +13,10 @@ data:
       "cable" .Values.cable
       "mtu" .Values.mtu
       "hashOnPorts" .Values.hashOnPorts
+      "probes" .Values.probes
       "ports" (pick .Values.ports "nodes" "vxlan" "wireguard")
       "podCIDRs" (default list .Values.podCIDRs)
       "serviceCIDRs" (default list .Values.serviceCIDRs)
-      "gateway" (dict "nodes" (default list .Values.gateway.nodes) "count" .Values.gateway.count)
+      "gateway" (set (pick .Values.gateway "count" "replaceAfterSeconds" "keyGeneration") "nodes" (default list .Values.gateway.nodes))
       "services" (set (pick .Values.services "enabled" "crds" "prefer" "import") "dns" (pick .Values.services.dns "configureCoreDNS"))
       | toPrettyJson | nindent 4 }}

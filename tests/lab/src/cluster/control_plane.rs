@@ -1,6 +1,6 @@
 //! etcd, the API server, the controller manager and the scheduler, as plain processes on one machine.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Cluster;
 
@@ -18,6 +18,44 @@ impl Cluster {
         API_CLIENTS.iter().try_for_each(|service| self.control_plane.hold(service))?;
         self.site.plug_in(self.control_plane.host())?;
         self.control_plane.boot()?;
+        self.wait_for_api_server()?;
+        API_CLIENTS.iter().try_for_each(|service| self.control_plane.release(service))
+    }
+
+    /// Copies etcd's files as they are at one moment.
+    pub fn back_up_etcd(&self) -> Result<()> {
+        let copy = "etcd=$(cat /run/etcd.pid); kill -STOP $etcd; trap 'kill -CONT $etcd' EXIT
+                    rm -rf /var/lib/etcd.backup; cp -a /var/lib/etcd /var/lib/etcd.backup";
+        self.control_plane.host().sh(copy).map(drop)
+    }
+
+    /// Restarts the control plane on the last backup.
+    pub fn restore_etcd(&self) -> Result<()> {
+        let restore = "rm -r /var/lib/etcd; mv /var/lib/etcd.backup /var/lib/etcd";
+        self.restart_control_plane(|| self.control_plane.host().sh(restore).map(drop))
+    }
+
+    /// Restarts the control plane with no data.
+    pub fn wipe_etcd(&self) -> Result<()> {
+        self.restart_control_plane(|| self.control_plane.host().sh("rm -r /var/lib/etcd").map(drop))
+    }
+
+    pub(crate) fn replace_authority(&self) -> Result<()> {
+        ensure!(self.nodes().is_empty(), "{}'s nodes would lose their API server", self.name());
+        self.restart_control_plane(|| {
+            self.pki.new_authority().and_then(|()| self.issue_control_plane_certificates())
+        })
+    }
+
+    fn restart_control_plane(&self, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let servers = ["etcd", API_SERVER];
+        servers
+            .iter()
+            .chain(&API_CLIENTS)
+            .rev()
+            .try_for_each(|service| self.control_plane.stop(service))?;
+        meanwhile()?;
+        servers.iter().try_for_each(|service| self.control_plane.release(service))?;
         self.wait_for_api_server()?;
         API_CLIENTS.iter().try_for_each(|service| self.control_plane.release(service))
     }

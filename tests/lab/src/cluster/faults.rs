@@ -11,13 +11,22 @@ impl Cluster {
     /// Cuts a node's power: its processes and all its kernel network state are lost, and its disk is kept.
     pub fn power_off(&self, node: usize) -> Result<()> {
         let node = self.find_node(node)?;
-        // Booting nodes add routes to every node that they find on.
-        let _no_boot_meanwhile = self.lock_nodes();
+        self.lock_nodes().networked.remove(&node.number);
         node.machine.power_off(&self.site)
     }
 
     /// Boots a node with its pod network set up again. Its pods come back later, with new addresses.
     pub fn power_on(&self, node: usize) -> Result<()> {
+        self.power_on_without_pod_network(node)?;
+        self.start_pod_network(node)
+    }
+
+    /// Sets up flannel's device, routes and rules.
+    pub fn start_pod_network(&self, node: usize) -> Result<()> {
+        self.set_up_pod_network(&self.find_node(node)?)
+    }
+
+    pub fn power_on_without_pod_network(&self, node: usize) -> Result<()> {
         let node = self.find_node(node)?;
         ensure!(!node.machine.is_on(), "{} is already on", node.host().name());
         self.boot_node(&node)

@@ -1,5 +1,6 @@
 //! A node's life: its disk, its boot and its place in the cluster.
 
+use std::collections::BTreeSet;
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,8 @@ pub(super) struct Node {
 #[derive(Debug, Default)]
 pub(super) struct Nodes {
     pub present: Vec<Node>,
+    /// Those whose pod network is set up.
+    pub networked: BTreeSet<usize>,
     /// Numbers are not used twice.
     last_number: usize,
 }
@@ -55,7 +58,7 @@ impl Cluster {
         }
         let mut nodes = self.lock_nodes();
         nodes.present.retain(|other| other.number != number);
-        for other in nodes.present.iter().filter(|other| other.machine.is_on()) {
+        for other in nodes.present.iter().filter(|other| nodes.networked.contains(&other.number)) {
             flannel::remove_peer(other, &node)?;
         }
         drop(nodes);
@@ -102,7 +105,21 @@ impl Cluster {
         node.machine.create_disk(&self.site)?;
         self.configure_node(node)?;
         API_CLIENTS.iter().try_for_each(|service| node.machine.hold(service))?;
-        self.boot_node(node)
+        self.boot_node(node)?;
+        self.set_up_pod_network(node)
+    }
+
+    pub(super) fn set_up_pod_network(&self, node: &Node) -> Result<()> {
+        let mut nodes = self.lock_nodes();
+        flannel::set_up(node, self.ranges.pods)?;
+        for peer in nodes.present.iter().filter(|peer| peer.number != node.number) {
+            flannel::add_peer(node, peer)?;
+            if nodes.networked.contains(&peer.number) {
+                flannel::add_peer(peer, node)?;
+            }
+        }
+        nodes.networked.insert(node.number);
+        Ok(())
     }
 
     pub(super) fn boot_node(&self, node: &Node) -> Result<()> {
@@ -119,14 +136,7 @@ impl Cluster {
                 &format!("net.ipv4.fib_multipath_hash_seed={}", host.address().to_bits()),
             ],
         )?;
-        flannel::set_up(node, self.ranges.pods)?;
         node.machine.boot()?;
-        for peer in self.lock_nodes().present.iter().filter(|peer| peer.number != node.number) {
-            flannel::add_peer(node, peer)?;
-            if peer.machine.is_on() {
-                flannel::add_peer(peer, node)?;
-            }
-        }
         node.machine.wait_for_service("containerd", || {
             host.sh("test -S /run/containerd/containerd.sock")
         })?;

@@ -26,11 +26,16 @@ impl Pki {
     pub fn create(dir: PathBuf, cluster: &str, server: Ipv4Addr) -> Result<Self> {
         fs::create_dir_all(&dir)?;
         let pki = Self { dir, cluster: cluster.to_owned(), server };
-        pki.openssl(&format!(
-            "{NEW_CERTIFICATE} -subj /CN={cluster}-ca -keyout ca.key -out ca.crt"
-        ))?;
+        pki.new_authority()?;
         pki.openssl("genrsa -out tokens.key 2048")?;
         Ok(pki)
+    }
+
+    pub fn new_authority(&self) -> Result<()> {
+        self.openssl(&format!(
+            "{NEW_CERTIFICATE} -subj /CN={}-ca -keyout ca.key -out ca.crt",
+            self.cluster
+        ))
     }
 
     pub fn dir(&self) -> &Path {

@@ -109,8 +109,9 @@ impl Demo {
 
     fn lose_gateway(&mut self, set: &Set, client: &Pod, server: &Pod) -> Result<()> {
         self.step("A gateway's cable is cut under traffic, and no connection breaks");
+        set.all_paths_in_use(client, server)?;
         let flows = Flows::start(client, server)?;
-        let _cut = Loss::CableCut.stage(set.cluster("east"))?;
+        let _cut = Loss::CableCut.stage(set.cluster("east"), 1)?;
         let gap = flows.all_pass()?.longest_gap;
         println!(
             "Cut east-1 off. Every TCP connection lives on, and no UDP flow paused for more than {gap:.0?}."

@@ -4,12 +4,12 @@ use std::fs;
 
 use anyhow::Result;
 use tombolo_lab::Run;
-use tombolo_scenarios::{IMAGE, contains, equal, refused, repository, traffic};
+use tombolo_scenarios::{IMAGE, contains, equal, kernel, refused, repository, traffic};
 
 use crate::{
     broker::invitation,
     scenarios,
-    world::{WIREGUARD, World, kernel_state},
+    world::{WIREGUARD, World},
 };
 
 scenarios![
@@ -147,7 +147,7 @@ fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
     let (east, west) = world.pair(WIREGUARD)?;
     write_bad_files(world)?;
     let advertised = || world.kubectl("hub", "get advertisements -A -o jsonpath={..spec}");
-    let before = (advertised()?, kernel_state(&world.cluster("west").node(3))?);
+    let before = (advertised()?, kernel::state(&world.cluster("west").node(3))?);
     for (file, message) in [
         // First, while north has no credential of its own.
         ("expired", "! the invitation for north expired"),
@@ -166,7 +166,7 @@ fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
     anyhow::ensure!(ready.contains("false") && !ready.contains("true"), "ready: {ready}");
     world.helm("north", "uninstall tombolo").run()?;
     traffic::flows_between(&east, &west)?;
-    equal((advertised()?, kernel_state(&world.cluster("west").node(3))?), before)
+    equal((advertised()?, kernel::state(&world.cluster("west").node(3))?), before)
 }
 
 fn a_join_that_only_the_cluster_can_refuse_is_undone(world: &World) -> Result<()> {

@@ -3,13 +3,15 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tombolo_lab::Run;
-use tombolo_scenarios::{contains, equal, eventually, refused, repository, stage, traffic};
+use tombolo_scenarios::{
+    contains, equal, eventually, kernel, losses, refused, repository, traffic,
+};
 
 use crate::{
     coredns::corefile,
     exports::PAIR,
     scenarios,
-    world::{VXLAN, WIREGUARD, World, kernel_state},
+    world::{VXLAN, WIREGUARD, World},
 };
 
 scenarios![
@@ -37,7 +39,7 @@ fn has_left(world: &World, member: &str, watcher: &str) -> Result<()> {
     let pods = world.cluster(member).pod_range().replace("0.0/16", "");
     eventually("the others to forget it", || {
         for node in world.cluster(watcher).nodes() {
-            let state = kernel_state(&node)?;
+            let state = kernel::state(&node)?;
             ensure!(!state.contains(&pods), "{state}");
         }
         Ok(())
@@ -54,8 +56,7 @@ fn is_uninstalled(world: &World, member: &str) -> Result<()> {
 fn leaving_waits_for_an_unreachable_broker_and_can_be_called_off(world: &World) -> Result<()> {
     world.members(&["east", "west", "north"], WIREGUARD)?;
     refused(world.tombolo("north", "leave"), "north will leave the set, and all traffic")?;
-    let refusal = "chain out { type filter hook forward priority filter; tcp dport 6443 ip daddr 172.18.4.10 reject with tcp reset; }";
-    let cut = stage::firewall(&world.cluster("north").router(), refusal)?;
+    let cut = losses::cut_broker_link(world.cluster("north"), world.cluster("hub"))?;
     refused(world.tombolo("north", "leave --yes --timeout 5s"), "or give --force")?;
     drop(cut);
     world.join("north", "")?;
@@ -96,16 +97,20 @@ fn rendered_manifests_join_despite_the_hook_and_leave_without_it(world: &World) 
 
 fn scrub_cleans_a_node_that_missed_the_leave(world: &World) -> Result<()> {
     world.members(&["east", "west", "north"], WIREGUARD)?;
+    let scrub = || {
+        world
+            .cluster("north")
+            .node(1)
+            .command(repository("target/dist/tombolo"))
+            .args(["scrub", "--yes"])
+            .run()
+    };
+    refused(scrub(), "would put everything back")?;
     world.forget("north");
     world.helm("north", "uninstall tombolo --no-hooks --cascade foreground --wait").run()?;
     ensure!(world.nodes_are_clean("north").is_err(), "stopping the daemons cleaned the node");
     refused(world.leave("north"), "`tombolo scrub` on each node")?;
-    world
-        .cluster("north")
-        .node(1)
-        .command(repository("target/dist/tombolo"))
-        .args(["scrub", "--yes"])
-        .run()?;
+    eventually("the pods to end", scrub)?;
     world.nodes_are_clean("north")?;
 
     world.join("north", "")?;

@@ -12,6 +12,10 @@ mod kernel_wireguard;
 mod leaving;
 mod membership;
 mod network;
+mod outages;
+mod probes;
+mod recovery;
+mod repair;
 mod services;
 mod traps;
 mod world;
@@ -48,12 +52,16 @@ fn main() -> ExitCode {
         network::SCENARIOS,
         traps::SCENARIOS,
         kernel_wireguard::SCENARIOS,
+        repair::SCENARIOS,
+        probes::SCENARIOS,
         failover::SCENARIOS,
         conformance::SCENARIOS,
+        outages::SCENARIOS,
         services::SCENARIOS,
         coredns::SCENARIOS,
         karmada::SCENARIOS,
         membership::SCENARIOS,
+        recovery::SCENARIOS,
         leaving::SCENARIOS,
     ];
     let trial = |scenario: Scenario| {

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use tombolo_scenarios::{
-    contains, equal, eventually,
+    contains, equal, eventually, kernel,
     stage::{self, CONTROLLER},
     traffic,
 };
 
 use crate::{
     scenarios,
-    world::{WIREGUARD, World, kernel_state},
+    world::{WIREGUARD, World},
 };
 
 scenarios![
@@ -48,8 +48,8 @@ fn a_new_node_is_reachable_and_a_removed_one_is_forgotten(world: &World) -> Resu
     let west = world.cluster("west");
     let views = || {
         anyhow::Ok([
-            kernel_state(&west.node(1))?,
-            kernel_state(&world.cluster("east").node(3))?,
+            kernel::state(&west.node(1))?,
+            kernel::state(&world.cluster("east").node(3))?,
             west.node(1).sh("bridge fdb show dev tombolo.1 | sort")?,
         ])
     };
@@ -78,16 +78,7 @@ fn named_gateways_replace_chosen_ones_which_keep_nothing(world: &World) -> Resul
     world.join("east", "--gateway east-2 --gateway east-3")?;
     eventually("the labels to move", || equal(gateways()?, "east-2 east-3"))?;
     world.status_says("west", "\nwest-1 east/east-3 Up ")?;
-    eventually("the former gateway to be a plain worker", || {
-        let state = kernel_state(&world.cluster("east").node(1))?;
-        ensure!(
-            ["tombolo-wg", "tombolo-gateway", "7101", "7102"]
-                .iter()
-                .all(|word| !state.contains(word)),
-            "{state}"
-        );
-        Ok(())
-    })?;
+    crate::failover::is_a_plain_worker(world, 1)?;
     traffic::flows_between(&world.pod("east", 1)?, &west)?;
 
     world.join("east", "--gateway east-1,east-2")?;

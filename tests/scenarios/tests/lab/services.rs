@@ -6,7 +6,7 @@ use tombolo_lab::{Run, tools};
 use tombolo_scenarios::{
     contains,
     dns::{self, RecordType},
-    equal, eventually,
+    equal, eventually, losses,
     objects::{self, clusterset_name},
     refused, stage, traffic,
 };
@@ -62,7 +62,7 @@ fn the_clusterset_ip_balances_over_all_exporters_and_outlives_its_service(
     eventually("the Service to be back", || equal(world.cluster_ip("east", derived)?, address))?;
     exports::reaches(&client, (address, 42), &PAIR)?;
 
-    let set = world.kubectl("hub", "get namespace tombolo-broker -o jsonpath={.metadata.uid}")?;
+    let set = crate::broker::invitation(world, "east.invitation")?.cluster_set;
     equal(world.kubectl("east", "get clusterproperty cluster.clusterset.k8s.io clusterset.k8s.io -o jsonpath={..spec.value}")?, format!("east {set}"))
 }
 
@@ -180,9 +180,7 @@ fn without_the_broker_a_new_leader_keeps_remote_endpoints_and_follows_local_ones
     PAIR.into_iter()
         .try_for_each(|cluster| service.export(cluster, without_affinity(json!({}))))?;
     service.reaches("east", 42, &PAIR)?;
-    let hub = world.cluster("hub");
-    hub.stop_api_server()?;
-    let outage = stage::until_dropped(|| hub.start_api_server());
+    let outage = losses::stop_api_server(world.cluster("hub"))?;
     world.kubectl(
         "east",
         "-n tombolo-system delete pods -l app.kubernetes.io/component=controller",
@@ -240,10 +238,7 @@ fn traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_reachable(
     service.reaches("east", 42, &["east"])?;
     service.create("east", without_affinity(json!({ "selector": { "app": "none" } })))?;
     service.reaches("east", 42, &["north"])?;
-    let cut = stage::firewall(
-        &world.cluster("north").router(),
-        "chain cut { type filter hook forward priority filter; meta l4proto udp drop; }",
-    )?;
+    let cut = losses::cut_tunnels(world.cluster("north"))?;
     service.reaches("east", 42, &["west"])?;
     drop(cut);
     service.reaches("east", 42, &["north"])

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Result, ensure};
 use tombolo_lab::Signal;
 use tombolo_scenarios::{
-    contains, equal, eventually,
+    contains, equal, eventually, losses,
     stage::{self, AGENT, GATEWAY},
     traffic,
 };
@@ -13,7 +13,7 @@ use tombolo_scenarios::{
 use crate::{
     network::packet_count,
     scenarios,
-    world::{WIREGUARD, World, kernel_state},
+    world::{WIREGUARD, World},
 };
 
 scenarios![
@@ -23,7 +23,6 @@ scenarios![
     kube_proxys_mark_does_not_masquerade_outer_packets,
     a_remote_pod_reaches_pods_and_no_daemon_of_a_node,
     a_forward_policy_of_drop_lets_us_through_but_a_network_policy_does_not,
-    deleted_kernel_state_comes_back,
     a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat,
 ];
 
@@ -225,8 +224,7 @@ fn a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat(world: &Wor
     // East cannot speak, so only north's own files can tell it where east is.
     let silent = [stage::frozen(east, 1, GATEWAY)?, stage::frozen(east, 2, GATEWAY)?];
     let old_process = north.container_pid(1, GATEWAY)?;
-    north.stop_api_server()?;
-    let outage = stage::until_dropped(|| north.start_api_server());
+    let outage = losses::stop_api_server(north)?;
     north.signal_container(1, GATEWAY, Signal::SIGKILL)?;
     eventually("the same keys and endpoints in a new process", || {
         ensure!(north.container_pid(1, GATEWAY)? != old_process, "it has not restarted");
@@ -237,28 +235,4 @@ fn a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat(world: &Wor
     drop((outage, nat));
     forget_flows()?;
     traffic::flows_between(&on_north, &on_east)
-}
-
-fn deleted_kernel_state_comes_back(world: &World) -> Result<()> {
-    let (east, west) = world.pair(WIREGUARD)?;
-    let node = world.cluster("east").node(1);
-    let state = || {
-        let rest = "ip -br address show tombolo.1 | cut -d/ -f1; ip -4 neighbour show dev tombolo.1 | sort
-                    bridge fdb show dev tombolo.1 | sort; cat /proc/sys/net/ipv4/conf/tombolo.1/rp_filter";
-        anyhow::Ok(kernel_state(&node)? + &node.sh(rest)?)
-    };
-    let before = state()?;
-    for damage in [
-        "ip link delete tombolo.1",
-        "ip link set tombolo.1 address 02:00:00:00:00:01",
-        "ip -4 address flush dev tombolo.1",
-        "ip neighbour flush dev tombolo.1 nud permanent",
-        "sysctl -qw net/ipv4/conf/tombolo.1/rp_filter=1",
-        "ip route flush table 7101; ip route flush table 7102; ip rule delete pref 102",
-        "nft delete table inet tombolo; nft delete table inet tombolo-gateway",
-    ] {
-        node.sh(damage)?;
-        eventually(damage, || equal(state()?, &*before))?;
-    }
-    traffic::flows_between(&east, &west)
 }

@@ -12,8 +12,8 @@
 use std::{cell::RefCell, collections::BTreeMap, ops::Deref};
 
 use anyhow::{Result, ensure};
-use tombolo_lab::{ClusterSpec, Host, Pod, ProxyMode, Run};
-use tombolo_scenarios::{Set, repository, traffic};
+use tombolo_lab::{ClusterSpec, Pod, ProxyMode, Run};
+use tombolo_scenarios::{Set, kernel, repository, traffic};
 
 pub struct World {
     set: Set,
@@ -32,7 +32,9 @@ impl World {
             ClusterSpec::new("north").nodes(1).without_service_cidr_api(),
             ClusterSpec::new("hub").nodes(0),
         ];
-        let set = Set::start(&clusters, "hub")?;
+        let mut set = Set::start(&clusters, "hub")?;
+        // One scenario's faults must not hold the next one's paths back.
+        set.values = "--set probes.longestHoldSeconds=0";
         let install =
             "--kube-context hub install tombolo-broker -n tombolo-broker --create-namespace";
         set.lab
@@ -101,18 +103,11 @@ impl World {
         for node in self.cluster(cluster).nodes() {
             let files =
                 node.sh("ls -A /var/lib/tombolo /run/wireguard 2>/dev/null | grep '[.]' || true")?;
-            let left = kernel_state(&node)? + &files;
+            let left = kernel::state(&node)? + &files;
             ensure!(left.is_empty(), "left on {}:\n{left}", node.name());
         }
         Ok(())
     }
-}
-
-/// Each line of a node's network state that is Tombolo's.
-pub fn kernel_state(node: &Host) -> Result<String> {
-    node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
-           ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
-         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | grep -v KUBE- | sort")
 }
 
 impl Deref for World {

@@ -1,0 +1,191 @@
+//! Tells from their reports which of a cluster's gateways work, and which have stayed dead.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tombolo_api::{
+    Slot,
+    condition::{self, READY, reason},
+    local::{GatewayNodeStatus, TunnelState},
+};
+
+/// Times are durations on the controller's own steady clock. A new leader gives every gateway a
+/// fresh start.
+#[derive(Default)]
+pub struct Vigil {
+    watched: BTreeMap<String, Watched>,
+    /// Former gateways that were dead when they went, and when that was.
+    failed: BTreeMap<String, Duration>,
+    patience: Duration,
+    now: Duration,
+}
+
+/// Best first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fitness {
+    /// It has a working tunnel.
+    Carrying,
+    #[default]
+    Unproven,
+    /// It has been out of order for too long: now, or when it was last a gateway.
+    Dead,
+}
+
+struct Watched {
+    report: GatewayNodeStatus,
+    heard_at: Duration,
+    in_order_at: Duration,
+    unlabelled_at: Option<Duration>,
+}
+
+/// Gateways report every ten seconds.
+const SILENCE: Duration = Duration::from_secs(25);
+/// How long a node that was dead as a gateway is not chosen again.
+const DISGRACE: Duration = Duration::from_secs(3600);
+/// How long a gateway keeps its slot after losing its label, to drain.
+const RETIREMENT: Duration = Duration::from_secs(3);
+
+impl Vigil {
+    /// Takes every gateway's latest report. One that is out of order for `patience` is dead.
+    pub fn observe(
+        &mut self,
+        reports: BTreeMap<String, GatewayNodeStatus>,
+        patience: Duration,
+        now: Duration,
+    ) {
+        (self.patience, self.now) = (patience, now);
+        for (name, gone) in self.watched.extract_if(.., |name, _| !reports.contains_key(name)) {
+            if now >= gone.in_order_at + patience {
+                self.failed.insert(name, now);
+            }
+        }
+        self.failed.retain(|name, since| !reports.contains_key(name) && now < *since + DISGRACE);
+        let any_has_tunnels =
+            self.watched.keys().any(|name| self.fitness(name) == Fitness::Carrying);
+        for (name, report) in reports {
+            let watched = self.watched.entry(name).or_insert_with(|| Watched {
+                report: report.clone(),
+                heard_at: now,
+                in_order_at: now,
+                unlabelled_at: None,
+            });
+            if watched.report != report {
+                (watched.report, watched.heard_at) = (report, now);
+                if is_in_order(&watched.report, any_has_tunnels) {
+                    watched.in_order_at = now;
+                }
+            }
+        }
+    }
+
+    pub fn fitness(&self, node: &str) -> Fitness {
+        match self.watched.get(node) {
+            Some(watched) if self.now >= watched.in_order_at + self.patience => Fitness::Dead,
+            None if self.failed.contains_key(node) => Fitness::Dead,
+            _ if self.fresh_report(node).is_some_and(|r| !tunnels(r).is_empty()) => {
+                Fitness::Carrying
+            }
+            _ => Fitness::Unproven,
+        }
+    }
+
+    pub fn fresh_report(&self, node: &str) -> Option<&GatewayNodeStatus> {
+        let watched = self.watched.get(node)?;
+        (self.now < watched.heard_at + SILENCE).then_some(&watched.report)
+    }
+
+    /// Whether a node is to have a gateway's objects: it has the label, or had it a moment ago.
+    pub fn is_on_duty(&mut self, node: &str, is_labelled: bool) -> bool {
+        let has_traffic = self.fitness(node) == Fitness::Carrying;
+        let Some(Watched { unlabelled_at, .. }) = self.watched.get_mut(node) else {
+            return is_labelled;
+        };
+        *unlabelled_at = (!is_labelled).then(|| unlabelled_at.unwrap_or(self.now));
+        unlabelled_at.is_none_or(|since| has_traffic && self.now < since + RETIREMENT)
+    }
+
+    /// How long until time alone changes an answer.
+    pub fn pause(&self) -> Option<Duration> {
+        let moments = self.watched.values().flat_map(|watched| {
+            let retired = watched.unlabelled_at.map(|since| since + RETIREMENT);
+            [watched.in_order_at + self.patience, watched.heard_at + SILENCE]
+                .into_iter()
+                .chain(retired)
+        });
+        moments.filter(|moment| *moment > self.now).min().map(|moment| moment - self.now)
+    }
+}
+
+/// The member and slot at the other end of each working tunnel.
+pub(crate) fn tunnels(report: &GatewayNodeStatus) -> BTreeSet<(&str, Slot)> {
+    let up = report.tunnels.iter().filter(|tunnel| tunnel.state == TunnelState::Up);
+    up.map(|tunnel| (tunnel.member.as_str(), tunnel.slot)).collect()
+}
+
+/// The reason of its Ready condition, if that holds.
+pub(crate) fn state(report: &GatewayNodeStatus) -> Option<&str> {
+    let ready = condition::find(&report.conditions, READY).filter(|ready| ready.status == "True");
+    ready.map(|ready| ready.reason.as_str())
+}
+
+/// Where no gateway has a tunnel, the fault is likely the other end's.
+fn is_in_order(report: &GatewayNodeStatus, any_has_tunnels: bool) -> bool {
+    match state(report) {
+        None | Some(reason::ISOLATED) => false,
+        Some(reason::SPARE) => true,
+        Some(_) => !any_has_tunnels || !tunnels(report).is_empty(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Fitness::*, *};
+    use crate::samples::report;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    /// Each of `states` is reported every ten seconds, for a minute and a half. `silent` is not.
+    fn after_a_while(states: [(&str, &[&str]); 2]) -> Vigil {
+        let mut vigil = Vigil::default();
+        for second in (0..=90).step_by(10) {
+            let reports = ["a", "b"].into_iter().zip(states).map(|(node, (state, members))| {
+                let mut report = report(state.replace("silent", "Ready").as_str(), members);
+                report.driver = if state == "silent" { String::new() } else { second.to_string() };
+                (node.to_owned(), report)
+            });
+            vigil.observe(reports.collect(), PATIENCE, Duration::from_secs(second));
+        }
+        vigil
+    }
+
+    #[test]
+    fn a_gateway_is_dead_if_it_stays_silent_isolated_or_alone_without_tunnels() {
+        let (west, none) = (&["west"][..], &[][..]);
+        for (a, b, expected) in [
+            (("silent", west), ("Ready", west), [Dead, Carrying]),
+            (("Isolated", west), ("Ready", west), [Dead, Carrying]),
+            (("Ready", none), ("Draining", west), [Dead, Carrying]),
+            (("Spare", none), ("Ready", west), [Unproven, Carrying]),
+            (("Ready", none), ("Ready", none), [Unproven, Unproven]),
+            (("Ready", none), ("silent", west), [Unproven, Dead]),
+        ] {
+            let vigil = after_a_while([a, b]);
+            assert_eq!(["a", "b"].map(|node| vigil.fitness(node)), expected, "{a:?} {b:?}");
+        }
+    }
+
+    #[test]
+    fn a_dead_gateway_goes_at_once_and_is_remembered_and_a_working_one_drains() {
+        let mut vigil = after_a_while([("silent", &["west"]), ("Ready", &["west"])]);
+        assert_eq!(["a", "b"].map(|node| vigil.is_on_duty(node, false)), [false, true]);
+        assert_eq!(vigil.pause(), Some(RETIREMENT));
+        let mut at = |second| {
+            let only_b = [("b".to_owned(), report("Ready", &["west"]))];
+            vigil.observe(only_b.into(), PATIENCE, Duration::from_secs(second));
+            (vigil.fitness("a"), vigil.is_on_duty("b", false))
+        };
+        assert_eq!([92, 93, 4000].map(&mut at), [(Dead, true), (Dead, false), (Unproven, false)]);
+    }
+}

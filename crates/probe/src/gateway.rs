@@ -1,0 +1,253 @@
+//! A gateway's probes of its lanes, and its answers to the nodes of its cluster.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
+
+use crate::{
+    Health, Kind, Message, Path, Reach, Schedule, Standing, timers::Clock, watchers::Watchers,
+};
+
+/// Lanes and nodes are named by transit address. Times are real durations since any fixed moment.
+pub struct GatewayProbes {
+    address: IpAddr,
+    schedule: Schedule,
+    clock: Clock,
+    lanes: BTreeMap<IpAddr, Lane>,
+    /// To all the other nodes as one, where there are any. Without it packets end here.
+    home: Option<Path>,
+    watchers: Watchers,
+    host_is_sound: bool,
+    drain: Option<Drain>,
+    /// As last announced.
+    standing: Standing,
+    reach: Reach,
+    changed: BTreeSet<IpAddr>,
+    outbox: Vec<(Recipient, Message)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Recipient {
+    Lane(IpAddr),
+    Node(IpAddr),
+}
+
+struct Lane {
+    member: u16,
+    path: Path,
+    /// Whether the routes have been made since it came up.
+    is_routed: bool,
+}
+
+struct Drain {
+    since: Duration,
+    known_to_all: Option<Duration>,
+}
+
+/// For several probes, a long round trip, and everyone's change of routes.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+
+impl GatewayProbes {
+    pub fn new(address: IpAddr, schedule: Schedule) -> Self {
+        Self {
+            address,
+            schedule,
+            clock: Clock::default(),
+            lanes: BTreeMap::new(),
+            home: None,
+            watchers: Watchers::default(),
+            host_is_sound: true,
+            drain: None,
+            standing: Standing::Good,
+            reach: Reach::new(),
+            changed: BTreeSet::new(),
+            outbox: Vec::new(),
+        }
+    }
+
+    /// `lanes` gives each one's member, and whether the routes now take it to be up.
+    pub fn aim_at(
+        &mut self,
+        lanes: impl IntoIterator<Item = (IpAddr, u16, bool)>,
+        is_alone: bool,
+        schedule: Schedule,
+    ) {
+        let kept_or_new = |path: Option<Path>, timers| {
+            let mut path = path.unwrap_or_else(|| Path::new(timers, self.clock.now()));
+            path.set_timers(timers);
+            path
+        };
+        let mut before = std::mem::take(&mut self.lanes);
+        for (remote, member, is_routed) in lanes {
+            let path = kept_or_new(before.remove(&remote).map(|lane| lane.path), schedule.lanes);
+            self.lanes.insert(remote, Lane { member, path, is_routed });
+        }
+        self.home = (!is_alone).then(|| kept_or_new(self.home.take(), schedule.nodes));
+        self.schedule = schedule;
+        self.review_reach();
+        self.review_standing();
+    }
+
+    /// A gateway that could not make its host match the plan is a last resort.
+    pub fn set_host_sound(&mut self, is_sound: bool) {
+        self.host_is_sound = is_sound;
+        self.review_standing();
+    }
+
+    pub fn set_draining(&mut self, draining: bool) {
+        let new = Drain { since: self.clock.now(), known_to_all: None };
+        self.drain = draining.then(|| self.drain.take().unwrap_or(new));
+        self.review_standing();
+    }
+
+    /// Whether it has drained for so long that it can go without losing a packet.
+    pub fn is_drained(&self) -> bool {
+        let known = self.drain.as_ref().and_then(|drain| drain.known_to_all);
+        known.is_some_and(|known| self.clock.now() >= known + DRAIN_TIME)
+    }
+
+    /// Whether the cluster's other nodes have all gone silent.
+    pub fn is_isolated(&self) -> bool {
+        self.home.as_ref().is_some_and(|home| home.health() != Health::Up)
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = (IpAddr, &Path)> {
+        self.lanes.iter().map(|(remote, lane)| (*remote, &lane.path))
+    }
+
+    pub fn handle_time(&mut self, time: Duration) {
+        let tick = self.schedule.tick();
+        let (now, is_tick) = (self.clock.advance(time, tick), self.clock.take_tick(tick));
+        self.home.iter_mut().for_each(|home| home.handle_time(now));
+        self.review_standing();
+        let mut any_changed = false;
+        for (&remote, lane) in &mut self.lanes {
+            let changed = lane.update(|path| path.handle_time(now));
+            if (is_tick && lane.path.take_turn(tick, now)) || changed {
+                self.outbox.push((
+                    Recipient::Lane(remote),
+                    lane.path.probe(Kind::Lane, self.standing, now),
+                ));
+            }
+            self.changed.extend(changed.then_some(remote));
+            any_changed |= changed;
+        }
+        if any_changed {
+            self.review_reach();
+        }
+        if let Some(Drain { since, known_to_all: known @ None }) = &mut self.drain {
+            *known = self.watchers.all_know_of(*since, now).then_some(now);
+        }
+    }
+
+    /// The caller vouches that the message came from `from`, the way that its kind should.
+    pub fn handle_message(&mut self, from: IpAddr, message: Message, time: Duration) {
+        let now = self.clock.advance(time, self.schedule.tick());
+        match (message.kind, self.lanes.get_mut(&from)) {
+            (Kind::Lane, Some(lane)) => {
+                let changed = lane.update(|path| path.handle_message(message, now));
+                if changed {
+                    self.changed.insert(from);
+                    self.review_reach();
+                }
+            }
+            (Kind::Query, _) => {
+                // One node that does not hear this gateway must not speak for all.
+                if let Some(home) =
+                    self.home.as_mut().filter(|_| from != self.address && message.echo.is_some())
+                {
+                    home.handle_message(message.clone(), now);
+                }
+                let answer = message.answer(Duration::ZERO, self.standing, self.reach.clone());
+                self.outbox.push((Recipient::Node(from), answer));
+                self.watchers.handle_query(from, message, now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether [`Self::handle_traffic`] could save a lane.
+    pub fn awaits_traffic(&self) -> bool {
+        self.lanes.values().any(|lane| lane.path.awaits_traffic(self.clock.now()))
+    }
+
+    /// Takes the count of bytes that each lane has received.
+    pub fn handle_traffic(&mut self, received: &BTreeMap<IpAddr, u64>, time: Duration) {
+        let now = self.clock.advance(time, self.schedule.tick());
+        for (remote, lane) in &mut self.lanes {
+            received
+                .get(remote)
+                .into_iter()
+                .for_each(|bytes| lane.path.handle_traffic(*bytes, now));
+        }
+    }
+
+    /// How long until [`Self::handle_time`] is due.
+    pub fn pause(&self) -> Duration {
+        let paths = self.lanes.values().map(|lane| &lane.path).chain(&self.home);
+        self.clock.pause(paths.filter_map(Path::deadline))
+    }
+
+    pub fn poll_messages(&mut self) -> Vec<(Recipient, Message)> {
+        std::mem::take(&mut self.outbox)
+    }
+
+    /// The lanes whose health or standing has changed.
+    pub fn poll_changes(&mut self) -> BTreeSet<IpAddr> {
+        std::mem::take(&mut self.changed)
+    }
+
+    fn review_standing(&mut self) {
+        let at_home = self.home.as_ref().map_or(Some(Standing::Good), Path::standing);
+        let standing = match self.drain {
+            Some(_) => Standing::Draining,
+            None if self.host_is_sound && at_home == Some(Standing::Good) => Standing::Good,
+            None => Standing::Doubtful,
+        };
+        if std::mem::replace(&mut self.standing, standing) != standing {
+            for (&remote, lane) in &mut self.lanes {
+                lane.path.hurry();
+                self.outbox.push((
+                    Recipient::Lane(remote),
+                    lane.path.probe(Kind::Lane, standing, self.clock.now()),
+                ));
+            }
+            self.tell_nodes();
+        }
+    }
+
+    fn review_reach(&mut self) {
+        let before = std::mem::take(&mut self.reach);
+        for lane in self.lanes.values().filter(|lane| lane.is_routed) {
+            if let Some(standing) = lane.path.standing() {
+                let best = self.reach.entry(lane.member).or_insert(Standing::Doubtful);
+                *best = standing.min(*best);
+            }
+        }
+        // Good news can wait for the nodes' next query.
+        if before.iter().any(|(member, old)| self.reach.get(member).is_none_or(|new| new > old)) {
+            self.tell_nodes();
+        }
+    }
+
+    fn tell_nodes(&mut self) {
+        let news = self.watchers.news(self.standing, &self.reach, self.clock.now());
+        self.outbox.extend(news.into_iter().map(|(node, answer)| (Recipient::Node(node), answer)));
+    }
+}
+
+impl Lane {
+    /// Says whether `event` changed the lane's state.
+    fn update(&mut self, event: impl FnOnce(&mut Path)) -> bool {
+        let state = |path: &Path| (path.health(), path.standing(), path.is_damped());
+        let before = state(&self.path);
+        event(&mut self.path);
+        self.is_routed &= self.path.health() == Health::Up;
+        state(&self.path) != before
+    }
+}

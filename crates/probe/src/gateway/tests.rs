@@ -1,0 +1,146 @@
+use std::net::Ipv4Addr;
+
+use super::{Standing::*, *};
+use crate::{NodeProbes, Timers};
+
+const fn address(cluster: u8, node: u8) -> IpAddr {
+    IpAddr::V4(Ipv4Addr::new(252, cluster, 0, node))
+}
+
+const EAST: IpAddr = address(1, 1);
+const WORKER: IpAddr = address(1, 3);
+const WEST: IpAddr = address(2, 1);
+
+const TIMERS: Timers = Timers {
+    interval: Duration::from_millis(100),
+    misses: 4,
+    longest_hold: Duration::from_secs(30),
+};
+const SCHEDULE: Schedule = Schedule { lanes: TIMERS, nodes: TIMERS };
+
+/// A worker, its gateway, and a gateway of another cluster.
+struct Chain {
+    worker: NodeProbes,
+    east: GatewayProbes,
+    west: GatewayProbes,
+    time: Duration,
+    lan: bool,
+    wan: bool,
+}
+
+impl Chain {
+    fn new(is_routed: bool) -> Self {
+        let mut chain = Self {
+            worker: NodeProbes::new(SCHEDULE),
+            east: GatewayProbes::new(EAST, SCHEDULE),
+            west: GatewayProbes::new(WEST, SCHEDULE),
+            time: Duration::ZERO,
+            lan: true,
+            wan: true,
+        };
+        chain.worker.aim_at(&[EAST], SCHEDULE);
+        chain.west.aim_at([(EAST, 1, true)], true, SCHEDULE);
+        chain.route(false);
+        assert_eq!(chain.worker.poll_reach(), None);
+        chain.run(1000);
+        chain.route(is_routed);
+        chain.run(200);
+        chain
+    }
+
+    fn route(&mut self, is_routed: bool) {
+        self.east.aim_at([(WEST, 2, is_routed)], false, SCHEDULE);
+    }
+
+    /// Returns how the worker and west then see east's gateway.
+    fn run(&mut self, millis: u32) -> [Option<Standing>; 2] {
+        for _ in 0..millis {
+            self.time += Duration::from_millis(1);
+            let (time, lan, wan) = (self.time, self.lan, self.wan);
+            for (_, query) in self.worker.handle_time(time).into_iter().filter(|_| lan) {
+                self.east.handle_message(WORKER, query, time);
+            }
+            self.west.handle_time(time);
+            for (_, probe) in self.west.poll_messages().into_iter().filter(|_| wan) {
+                self.east.handle_message(WEST, probe, time);
+            }
+            self.east.handle_time(time);
+            for (recipient, message) in self.east.poll_messages() {
+                match recipient {
+                    Recipient::Lane(WEST) if wan => self.west.handle_message(EAST, message, time),
+                    Recipient::Node(WORKER) if lan => {
+                        self.worker.handle_message(EAST, message, time)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let reach = self.worker.poll_reach().unwrap();
+        [
+            reach.get(&EAST).and_then(|reach| reach.get(&2).copied()),
+            self.west.paths().next().unwrap().1.standing(),
+        ]
+    }
+}
+
+#[test]
+fn a_member_is_offered_to_the_nodes_only_once_its_routes_are_made() {
+    let mut chain = Chain::new(false);
+    assert_eq!(chain.run(500), [None, Some(Good)]);
+    chain.route(true);
+    assert_eq!(chain.run(100), [Some(Good); 2]);
+}
+
+#[test]
+fn the_nodes_hear_of_a_lost_lane_as_soon_as_the_gateway_does() {
+    let mut chain = Chain::new(true);
+    chain.wan = false;
+    assert_eq!(chain.run(424), [Some(Good); 2]);
+    assert_eq!(chain.run(1), [None; 2]);
+}
+
+#[test]
+fn a_member_behind_a_flapping_lane_is_doubtful_to_the_nodes_too() {
+    let mut chain = Chain::new(true);
+    for expected in [Good, Doubtful] {
+        chain.wan = false;
+        chain.run(1000);
+        chain.wan = true;
+        chain.run(300);
+        chain.route(true);
+        assert_eq!(chain.run(100), [Some(expected); 2]);
+    }
+    assert_eq!(chain.run(2000), [Some(Good); 2]);
+}
+
+#[test]
+fn a_gateway_that_cannot_pass_packets_on_warns_other_clusters() {
+    let mut chain = Chain::new(true);
+    chain.east.set_host_sound(false);
+    assert_eq!(chain.run(1), [Some(Doubtful); 2]);
+    chain.east.set_host_sound(true);
+    chain.lan = false;
+    assert_eq!(chain.run(430), [None, Some(Doubtful)]);
+}
+
+#[test]
+fn a_drain_is_told_at_once_and_waits_for_a_restarting_agent_but_not_for_ever() {
+    for (lan, millis) in [(true, 1100), (false, 16_000)] {
+        let mut chain = Chain::new(true);
+        chain.east.set_draining(true);
+        assert_eq!(chain.run(1), [Some(Draining); 2]);
+        chain.lan = lan;
+        chain.run(millis - 200);
+        assert!(!chain.east.is_drained());
+        chain.run(200);
+        assert!(chain.east.is_drained());
+    }
+}
+
+#[test]
+fn a_stalled_process_does_not_blame_its_paths() {
+    let mut chain = Chain::new(true);
+    chain.east.poll_changes();
+    chain.east.handle_time(chain.time + Duration::from_secs(60));
+    assert!(chain.east.poll_changes().is_empty() && !chain.east.is_isolated());
+}

@@ -1,0 +1,60 @@
+//! A node's questions to the gateways of its cluster.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use crate::{Kind, Message, Path, Reach, Schedule, Standing, timers::Clock};
+
+/// Times are real durations since any fixed moment.
+pub struct NodeProbes {
+    schedule: Schedule,
+    clock: Clock,
+    gateways: BTreeMap<IpAddr, Path>,
+    is_known: bool,
+}
+
+impl NodeProbes {
+    pub fn new(schedule: Schedule) -> Self {
+        Self { schedule, clock: Clock::default(), gateways: BTreeMap::new(), is_known: false }
+    }
+
+    pub fn aim_at(&mut self, gateways: &[IpAddr], schedule: Schedule) {
+        self.schedule = schedule;
+        self.gateways.retain(|gateway, _| gateways.contains(gateway));
+        for &gateway in gateways {
+            let new = || Path::new(schedule.nodes, self.clock.now());
+            self.gateways.entry(gateway).or_insert_with(new).set_timers(schedule.nodes);
+        }
+    }
+
+    /// Returns the queries to send.
+    pub fn handle_time(&mut self, time: Duration) -> Vec<(IpAddr, Message)> {
+        let tick = self.schedule.tick();
+        let (now, is_tick) = (self.clock.advance(time, tick), self.clock.take_tick(tick));
+        let queries = self.gateways.iter_mut().filter_map(|(gateway, path)| {
+            path.handle_time(now);
+            (is_tick && path.take_turn(tick, now))
+                .then(|| (*gateway, path.probe(Kind::Query, Standing::Good, now)))
+        });
+        queries.collect()
+    }
+
+    pub fn handle_message(&mut self, from: IpAddr, message: Message, time: Duration) {
+        let now = self.clock.advance(time, self.schedule.tick());
+        if let Some(path) = self.gateways.get_mut(&from).filter(|_| message.kind == Kind::Answer) {
+            path.handle_message(message, now);
+        }
+    }
+
+    /// How long until [`Self::handle_time`] is due.
+    pub fn pause(&self) -> Duration {
+        self.clock.pause(self.gateways.values().filter_map(Path::deadline))
+    }
+
+    /// What each gateway that answers reaches. At first nothing, until all have had time to answer.
+    pub fn poll_reach(&mut self) -> Option<BTreeMap<IpAddr, Reach>> {
+        self.is_known |= self.gateways.values().all(|path| path.is_known(self.clock.now()));
+        let answers =
+            self.gateways.iter().filter_map(|(gateway, path)| Some((*gateway, path.reach()?)));
+        self.is_known.then(|| answers.collect())
+    }
+}

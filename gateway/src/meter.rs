@@ -1,0 +1,63 @@
+//! Reads what each lane has carried, from whichever cable.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use anyhow::Result;
+use tombolo_plan::{
+    gateway::{Lane, RECEIVED_SET, SENT_SET},
+    host::{Owner, mac},
+};
+use wireguard_control::Backend;
+
+use crate::wireguard;
+
+#[derive(Default)]
+pub struct Meter {
+    pub lanes: Vec<Lane>,
+    /// The VXLAN cable has none.
+    pub wireguard: Option<Backend>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    /// Where the cable can tell.
+    pub endpoint: Option<SocketAddr>,
+    pub sent: u64,
+    pub received: u64,
+}
+
+impl Meter {
+    pub async fn traffic(&self) -> Result<BTreeMap<IpAddr, Traffic>> {
+        match self.wireguard {
+            _ if self.lanes.is_empty() => Ok(BTreeMap::new()),
+            Some(backend) => wireguard::traffic(&self.lanes, backend).await,
+            None => {
+                let sent = tombolo_host::counters(Owner::Gateway, SENT_SET).await?;
+                let traffic = |(lane, received): (IpAddr, u64)| {
+                    let sent = sent.get(&lane.to_string()).copied().unwrap_or(0);
+                    (lane, Traffic { endpoint: None, sent, received })
+                };
+                Ok(self.received_bytes().await?.into_iter().map(traffic).collect())
+            }
+        }
+    }
+
+    pub async fn received_bytes(&self) -> Result<BTreeMap<IpAddr, u64>> {
+        if let Some(backend) = self.wireguard {
+            let traffic = wireguard::traffic(&self.lanes, backend).await?;
+            return Ok(traffic
+                .into_iter()
+                .map(|(lane, traffic)| (lane, traffic.received))
+                .collect());
+        }
+        let by_mac = tombolo_host::counters(Owner::Gateway, RECEIVED_SET).await?;
+        let received = |lane: &Lane| {
+            let mac = mac(lane.transit).map(|byte| format!("{byte:02x}")).join(":");
+            (lane.transit, by_mac.get(&mac).copied().unwrap_or(0))
+        };
+        Ok(self.lanes.iter().map(received).collect())
+    }
+}

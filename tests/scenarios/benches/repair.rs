@@ -1,0 +1,81 @@
+//! How soon deleted kernel state is back and a dead cluster's backends are gone, and what idle
+//! probes cost. An argument sets the number of trials.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use tombolo_scenarios::{
+    PATIENCE, Set, equal, eventually, flows::Flows, kernel, losses, report, stage, trials,
+};
+
+fn main() -> Result<()> {
+    let set = Set::joined(&[("east", 3), ("west", 3)], "--set probes.longestHoldSeconds=0")?;
+    let (client, server) = (set.pod("east", 3)?, set.pod("west", 3)?);
+    for interval in [5000, 100] {
+        set.join("east", &format!("--set probes.intervalMillis={interval}"))?;
+        idle_bytes(&set, interval)?;
+    }
+
+    set.all_paths_in_use(&client, &server)?;
+    let (gateway, worker) = (set.cluster("east").node(1), set.cluster("east").node(3));
+    let before = kernel::state_with_legacy_iptables(&gateway)?;
+    let mut met = true;
+    for (what, damage) in kernel::DAMAGE {
+        let trial = |_| {
+            set.all_paths_in_use(&client, &server)?;
+            let started = Instant::now();
+            gateway.sh(damage)?;
+            time_until(started, || equal(kernel::full_state(&gateway)?, &*before))
+        };
+        met &= report(what, &(0..trials(5)).map(trial).collect::<Result<Vec<_>>>()?, [2000, 2000]);
+    }
+
+    Flows::export(&set, &client, &server)?;
+    let rules = || {
+        anyhow::Ok(
+            worker
+                .sh("iptables-save -t nat")?
+                .contains(&format!("--to-destination {}:", server.ip())),
+        )
+    };
+    let trial = |_| {
+        eventually("the backend", || equal(rules()?, true))?;
+        let (started, _cut) = (Instant::now(), losses::cut_tunnels(set.cluster("west"))?);
+        time_until(started, || equal(rules()?, false))
+    };
+    let times = (0..4 * trials(5)).map(trial).collect::<Result<Vec<_>>>()?;
+    met &= report("A dead cluster's backend leaves kube-proxy's rules", &times, [3000, 3000]);
+    ensure!(met, "a target was missed");
+    Ok(())
+}
+
+/// Polls without the pauses that would be part of the figure.
+fn time_until(started: Instant, check: impl Fn() -> Result<()>) -> Result<Duration> {
+    while let Err(error) = check() {
+        ensure!(started.elapsed() < PATIENCE, error);
+    }
+    Ok(started.elapsed())
+}
+
+/// Counts the IP bytes between the gateways, over one of WireGuard's rekeying periods.
+fn idle_bytes(set: &Set, interval: u32) -> Result<()> {
+    const WINDOW: Duration = Duration::from_secs(120);
+    const LANES: f64 = 4.0;
+    let wan = set.lab.wan();
+    let _counter = stage::firewall(
+        &wan,
+        "chain count { type filter hook forward priority filter; meta l4proto udp counter; }",
+    )?;
+    thread::sleep(WINDOW);
+    let bytes: f64 =
+        wan.sh("nft list ruleset | grep -o 'bytes [0-9]*' | cut -d' ' -f2")?.trim().parse()?;
+    let monthly = bytes / LANES / WINDOW.as_secs_f64() * 30.0 * 86_400.0;
+    println!(
+        "Idle at {interval} ms: {:.2} GB a lane in 30 days, both directions together",
+        monthly / 1e9
+    );
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Tombolo's share of a node's kernel: reading it, watching it, and damaging it.
+
+use anyhow::Result;
+use tombolo_lab::{Host, Pod, Process};
+
+use crate::{contains, eventually};
+
+/// What other daemons and administrators do to a gateway's node, by name.
+pub const DAMAGE: [(&str, &str); 12] = [
+    ("device", "ip link delete tombolo.1"),
+    ("tunnel", "ip link delete tombolo-wg0"),
+    ("MAC", "ip link set tombolo.1 address 02:00:00:00:00:01"),
+    ("address", "ip -4 address flush dev tombolo.1"),
+    ("neighbours", "ip neighbour flush dev tombolo.1 nud permanent"),
+    (
+        "FDB",
+        "bridge fdb show dev tombolo.1 | while read -r mac _; do bridge fdb delete $mac dev tombolo.1; done",
+    ),
+    (
+        "sysctls",
+        "cd /proc/sys/net/ipv4/conf; echo 1 >tombolo.1/rp_filter; echo 0 >tombolo-wg1/forwarding",
+    ),
+    ("routes", "for table in 7100 7101 7102 7103; do ip route flush table $table; done"),
+    ("rules", "for priority in 100 101 102 103 104; do ip rule delete pref $priority; done"),
+    ("WireGuard peer", "wg set tombolo-wg1 peer $(wg show tombolo-wg1 peers | head -1) remove"),
+    ("iptables-legacy", "iptables-legacy -F FORWARD"),
+    // The lab's flannel and, for half a minute, kube-proxy would not put their own rules back.
+    (
+        "nftables",
+        "others=$(iptables-nft-save | grep -v 'tombolo+'); nft flush ruleset; echo \"$others\" | iptables-nft-restore",
+    ),
+];
+
+/// Records the changes to Tombolo's devices, neighbours, routes and rules.
+pub struct Monitor(Vec<(Host, Process)>);
+
+/// Each line of a node's network state that is Tombolo's.
+pub fn state(node: &Host) -> Result<String> {
+    node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
+           ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
+         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | grep -v KUBE- | sort")
+}
+
+/// [`state`], and all else that [`DAMAGE`] touches.
+pub fn full_state(node: &Host) -> Result<String> {
+    let rest = "ip -4 -br address show tombolo.1; ip -4 neighbour show dev tombolo.1 | sort
+                bridge fdb show dev tombolo.1 | sort; wg show all allowed-ips | cut -f1,3 | sort
+                grep . /proc/sys/net/ipv4/conf/tombolo*/rp_filter /proc/sys/net/ipv4/conf/tombolo*/forwarding";
+    Ok(state(node)? + &node.sh(rest)?)
+}
+
+/// Brings iptables-legacy into use on a node, and returns the [`full_state`] that then belongs there.
+pub fn state_with_legacy_iptables(node: &Host) -> Result<String> {
+    eventually("our rules", || node.sh("iptables-legacy -C INPUT -i tombolo+ -j ACCEPT"))?;
+    full_state(node)
+}
+
+/// Over how many gateways, or on a gateway lanes, a node spreads the traffic for `server`.
+pub fn next_hops(node: &Host, server: &Pod) -> Result<usize> {
+    let route = node.run(&["ip", "route", "get", "fibmatch", &server.ip().to_string()])?;
+    Ok(route.matches(" dev tombolo").count())
+}
+
+impl Monitor {
+    pub fn start(nodes: impl IntoIterator<Item = Host>) -> Result<Self> {
+        let watch = |node: Host| {
+            Ok((
+                node.clone(),
+                node.spawn(&[
+                    "ip", "monitor", "link", "address", "route", "rule", "neigh", "netconf",
+                ])?,
+            ))
+        };
+        let monitor = Self(nodes.into_iter().map(watch).collect::<Result<_>>()?);
+        monitor.catch_up(98).map(|()| monitor)
+    }
+
+    pub fn changes(self) -> Result<String> {
+        self.catch_up(99)?;
+        let mut changes = String::new();
+        for (node, process) in &self.0 {
+            let output = process.stdout();
+            let ours = output.lines().filter(|line| {
+                ["tombolo", "table 710", "lookup 710"].iter().any(|word| line.contains(word))
+            });
+            changes.extend(ours.map(|line| format!("{}: {line}\n", node.name())));
+        }
+        Ok(changes)
+    }
+
+    /// Makes a harmless change in `table`, and waits to see it.
+    fn catch_up(&self, table: u8) -> Result<()> {
+        let mark =
+            format!("ip route add blackhole default table {table}; ip route flush table {table}");
+        self.0.iter().try_for_each(|(node, process)| {
+            eventually("the monitor", || {
+                node.sh(&mark)
+                    .and_then(|_| contains(&process.stdout(), &format!("default table {table}")))
+            })
+        })
+    }
+}
