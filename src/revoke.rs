@@ -1,9 +1,15 @@
 //! `tombolo revoke`: ends a membership.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::{core::v1::Namespace, rbac::v1::ClusterRoleBinding};
-use kube::{Api, Client, api::DeleteParams};
-use tombolo_api::{broker::Membership, names};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams},
+};
+use tombolo_api::{
+    broker::{Advertisement, Membership, Presence},
+    names,
+};
 use tombolo_daemon::{Object, api::bounded};
 
 use crate::{
@@ -24,7 +30,8 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     names::check_member_name(&name)?;
     let client = target.connect().await?;
     Broker::find(&client).await?;
-    if bounded(Api::<Membership>::all(client.clone()).get_opt(&name)).await?.is_none() {
+    let is_member = bounded(Api::<Membership>::all(client.clone()).get_opt(&name)).await?.is_some();
+    if !is_member && keepers(&client, &name).await?.is_empty() {
         say(&format!("{name} is not a member."));
         return Ok(());
     }
@@ -36,8 +43,35 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     delete::<ClusterRoleBinding>(&client, &namespace).await?;
     delete::<Namespace>(&client, &namespace).await?;
     delete::<Membership>(&client, &name).await?;
+    for mut keeper in keepers(&client, &name).await? {
+        // A record that says more than the broker holds tells that member that this was meant.
+        keeper
+            .spec
+            .views
+            .iter_mut()
+            .filter(|view| view.member == name)
+            .for_each(|view| view.on_broker = Presence::Joined);
+        let home = Api::namespaced(client.clone(), &keeper.namespace().unwrap_or_default());
+        let told = bounded(home.replace(&keeper.name_any(), &PostParams::default(), &keeper)).await;
+        told.with_context(|| format!("{} still keeps {name}: run this again", keeper.name_any()))?;
+    }
     say(&format!("Revoked {name}. `tombolo leave` in that cluster cleans its nodes."));
     Ok(())
+}
+
+/// The advertisements of the members that keep `name` because the broker had forgotten it.
+async fn keepers(client: &Client, name: &str) -> Result<Vec<Advertisement>> {
+    let mut all = bounded(Api::<Advertisement>::all(client.clone()).list(&ListParams::default()))
+        .await?
+        .items;
+    all.retain(|other| {
+        other
+            .spec
+            .views
+            .iter()
+            .any(|view| view.member == name && view.on_broker == Presence::Absent)
+    });
+    Ok(all)
 }
 
 async fn delete<K: Object>(client: &Client, name: &str) -> Result<()> {

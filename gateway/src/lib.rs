@@ -17,6 +17,7 @@ use anyhow::Result;
 use tokio::time::sleep;
 use tombolo_api::{
     condition::{Verdict, reason},
+    local::KERNEL_DRIVER,
     settings::Cable,
 };
 use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, StateDir, Wakeup, shutdown};
@@ -104,6 +105,7 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
             () = wakeup.notified() => {}
             () = drift.suspected(&mut gateway.host) => {}
             () = sleep(RETRY), if !settled => {}
+            () = gateway.status.counters_due() => {}
             asked = &mut shutdown, if !gateway.is_stopping => gateway.is_stopping = asked.map(|()| true)?,
         }
     }
@@ -193,7 +195,7 @@ impl Gateway {
             driver: match self.meter.wireguard {
                 _ if self.meter.lanes.is_empty() => "",
                 Some(Backend::Userspace) => "embedded",
-                _ => "kernel",
+                _ => KERNEL_DRIVER,
             },
             public_keys: self.keys.as_ref().map(Keys::public).unwrap_or_default(),
             key_generation: self.keys.as_ref().map_or(0, |keys| keys.generation),

@@ -33,8 +33,7 @@ pub struct Tunnels {
     pub traffic: BTreeMap<IpAddr, Traffic>,
 }
 
-/// The main loop comes round at least every ten seconds.
-const COUNTERS_DUE: Duration = Duration::from_secs(9);
+const COUNTERS_DUE: Duration = Duration::from_secs(10);
 
 impl StatusWriter {
     pub fn start(daemon: &NodeDaemon) -> Self {
@@ -47,6 +46,14 @@ impl StatusWriter {
                 || *last_health != health(findings)
                 || at.elapsed() >= COUNTERS_DUE
         })
+    }
+
+    /// Returns when the next report falls due, unless it has already.
+    pub async fn counters_due(&self) {
+        match self.last.as_ref().and_then(|(.., at)| COUNTERS_DUE.checked_sub(at.elapsed())) {
+            Some(pause) => tokio::time::sleep(pause).await,
+            None => std::future::pending().await,
+        }
     }
 
     /// For news that [`Self::is_due`] cannot see.

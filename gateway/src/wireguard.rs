@@ -115,14 +115,16 @@ fn changes(
     facts: &LaneFacts,
 ) -> Option<DeviceUpdate> {
     let mut update = DeviceUpdate::new();
+    let mut unwanted = by_key(device);
     // The kernel clamps the key that it is given, so compare the public halves.
     if device.public_key != Some(key.get_public()) {
-        update = update.set_private_key(key.clone());
+        // It would go on receiving in the old sessions, which makes a dead lane look alive.
+        update = update.set_private_key(key.clone()).replace_peers();
+        unwanted.clear();
     }
     if device.listen_port != Some(port) {
         update = update.set_listen_port(port);
     }
-    let mut unwanted = by_key(device);
     for lane in lanes {
         // A peer with a bad key gets no tunnel, which its status shows. The others are unharmed.
         let Ok(public_key) = Key::from_base64(&lane.public_key) else { continue };

@@ -134,6 +134,8 @@ pub struct GatewayNodeStatus {
     pub observed_at: Option<Time>,
 }
 
+pub const KERNEL_DRIVER: &str = "kernel";
+
 /// One lane to one remote gateway.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -1,8 +1,10 @@
 //! Starts and stops service discovery, and tells it what the network knows.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use jiff::SignedDuration;
 use kube::{Client, ResourceExt};
 use tokio::{
     sync::oneshot,
@@ -10,7 +12,7 @@ use tokio::{
 };
 use tombolo_api::{
     condition::{self, ON_BROKER, Verdict},
-    local::{Conditions, LocalClusterSpec, TunnelState},
+    local::{Conditions, LocalClusterSpec},
     names,
     settings::ServiceSettings,
 };
@@ -35,8 +37,6 @@ enum State {
 
 /// A shorter loss of every tunnel is not worth rewriting all of a member's slices.
 const GRACE: Duration = Duration::from_secs(1);
-/// A report this much older than another gateway's is a dead gateway's.
-const STALE: SignedDuration = SignedDuration::from_secs(25);
 
 impl Discovery {
     pub fn new(client: &Client, wakeup: &Wakeup) -> Self {
@@ -55,6 +55,7 @@ impl Discovery {
         settings: &ServiceSettings,
         roster: Option<&Roster>,
         objects: &Objects,
+        reached: BTreeSet<String>,
     ) -> Vec<(&'static str, Verdict)> {
         let (broker, mut namespaces): (_, BTreeMap<String, String>) = match (roster, &self.state) {
             (Some(roster), _) => {
@@ -73,7 +74,7 @@ impl Discovery {
             }
             (None, _) => (None, BTreeMap::new()),
         };
-        self.note_tunnels(objects);
+        self.note_reached(reached);
         let accepted =
             objects.peers.list().into_iter().filter(|peer| !peer.spec.pod_ranges.is_empty());
         let peers = accepted.map(|peer| {
@@ -135,22 +136,10 @@ impl Discovery {
             .min()
     }
 
-    fn note_tunnels(&mut self, objects: &Objects) {
-        let mut gateways = objects.gateways.list();
-        gateways.retain(|gateway| objects.node(&gateway.name_any()).is_some_and(|node| node.ready));
-        let reports = gateways.iter().filter_map(|gateway| {
-            let status = gateway.status.as_ref()?;
-            Some((status.observed_at.as_ref()?.0, &status.tunnels))
-        });
-        let newest = reports.clone().map(|(at, _)| at).max();
-        let current = reports
-            .filter(|(at, _)| newest.is_some_and(|newest| newest.duration_since(*at) < STALE));
-        let up = current
-            .flat_map(|(_, tunnels)| tunnels)
-            .filter(|tunnel| tunnel.state == TunnelState::Up);
+    fn note_reached(&mut self, members: BTreeSet<String>) {
         let now = Instant::now();
         self.lately_reached.values_mut().for_each(|lost| *lost = lost.or(Some(now)));
-        self.lately_reached.extend(up.map(|tunnel| (tunnel.member.clone(), None)));
+        self.lately_reached.extend(members.into_iter().map(|member| (member, None)));
         self.lately_reached.retain(|_, lost| lost.is_none_or(|since| now < since + GRACE));
     }
 }

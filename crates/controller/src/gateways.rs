@@ -1,6 +1,9 @@
 //! Which nodes are gateways, in which slots, and with which keys.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::Result;
 use kube::ResourceExt;
@@ -49,7 +52,7 @@ impl Gateways {
             .into_iter()
             .map(|gateway| (gateway.name_any(), gateway.status.clone().unwrap_or_default()));
         let patience = Duration::from_secs(settings.replace_after_seconds.into());
-        self.vigil.observe(reports.collect(), patience, self.started.elapsed());
+        self.vigil.observe(reports.collect(), patience, broker_answers, self.started.elapsed());
         if cluster.member.is_empty() {
             return self.give_slots(objects, cluster, settings).await.map(|()| Vec::new());
         }
@@ -65,6 +68,10 @@ impl Gateways {
             (GATEWAYS_ASSIGNED, refusal.unwrap_or_else(|| verdict(cluster, settings))),
             (KEYS_CURRENT, keys),
         ])
+    }
+
+    pub fn members_reached(&self, objects: &Objects) -> BTreeSet<String> {
+        self.vigil.members_reached(|name| objects.node(name).is_some_and(|node| node.ready))
     }
 
     /// When time alone may change something.
@@ -125,7 +132,11 @@ pub async fn label(
     let candidates: Vec<_> = objects
         .node_facts()
         .into_iter()
-        .map(|n| choice::Candidate { fitness: vigil.fitness(&n.name), ..n.as_gateway })
+        .map(|n| choice::Candidate {
+            fitness: vigil.fitness(&n.name),
+            reaches: vigil.members_via(&n.name),
+            ..n.as_gateway
+        })
         .collect();
     let chosen = choice::chosen(&candidates, choice);
     for candidate in &candidates {

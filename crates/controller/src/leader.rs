@@ -171,6 +171,7 @@ impl Leader {
                 &settings.services,
                 roster.as_ref().ok(),
                 &self.objects,
+                self.gateways.members_reached(&self.objects),
             ));
         } else if !shares_services {
             self.discovery.retire();

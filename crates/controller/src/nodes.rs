@@ -57,10 +57,10 @@ impl NodeFacts {
                 Some(_) => Label::Never,
             },
             healthy: ready && !cordoned,
-            fitness: Default::default(),
             control_plane: labels.contains_key("node-role.kubernetes.io/control-plane"),
             has_public_address: annotated.or(external).is_some(),
             zone: labels.get("topology.kubernetes.io/zone").cloned(),
+            ..Candidate::default()
         };
         Some(Self {
             name: node.name_any(),

@@ -27,6 +27,9 @@ pub struct Drift {
     poll_due: Instant,
     glance_due: Instant,
     glanced: Glance,
+    /// The last glance may have seen damage, which could be done again before the next.
+    glance_differed: bool,
+    lost_events_checked: Option<Instant>,
 }
 
 /// What the agent owns that has no event, as far as it is cheap to read.
@@ -43,6 +46,7 @@ const GLANCE: Duration = Duration::from_secs(1);
 /// For the underlay's MTU, and for whatever an event or a glance may have missed.
 const POLL: Duration = Duration::from_secs(10);
 
+/// The least time between two checks that lost events cause.
 const AFTER_LOST_EVENTS: Duration = Duration::from_secs(30);
 /// A netconf event begins with the netlink header, the family, and the device index attribute.
 const NETCONF_INDEX_AT: usize = 16 + 4 + 4;
@@ -66,6 +70,8 @@ impl Drift {
             poll_due: Instant::now() + POLL,
             glance_due: Instant::now() + GLANCE,
             glanced: glance(),
+            glance_differed: false,
+            lost_events_checked: None,
         })
     }
 
@@ -76,29 +82,33 @@ impl Drift {
             let wake_at =
                 self.due.into_iter().chain(self.nftables_due).fold(self.poll_due, Instant::min);
             tokio::select! {
-                () = sleep_until(wake_at) => break,
-                () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
-                    self.glance_due = Instant::now() + GLANCE;
-                    if std::mem::replace(&mut self.glanced, glance()) != self.glanced {
-                        host.legacy_iptables = None;
-                        break;
-                    }
-                }
-                events = self.routing.next() => {
-                    if events.is_none_or(|events| concerns(events, host.owner)) {
-                        self.due.get_or_insert_with(soon);
-                    }
-                }
-                events = self.firewall.next() => {
-                    // kube-proxy's bursts overflow the socket, and are when a check costs most.
-                    let due = match events {
-                        None => Instant::now() + AFTER_LOST_EVENTS,
-                        Some(events) if names_us(events) || makes_a_filter_table(events) => soon(),
-                        Some(_) => continue,
-                    };
-                    self.nftables_due = Some(self.nftables_due.map_or(due, |planned| planned.min(due)));
-                }
+                            () = sleep_until(wake_at) => break,
+                            () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
+                                self.glance_due = Instant::now() + GLANCE;
+                                let differs = std::mem::replace(&mut self.glanced, glance()) != self.glanced;
+            if std::mem::replace(&mut self.glance_differed, differs) || differs {
+                                    host.legacy_iptables = None;
+                                    break;
+                                }
+                            }
+                            events = self.routing.next() => {
+                                if events.is_none_or(|events| concerns(events, host.owner)) {
+                                    self.due.get_or_insert_with(soon);
+                                }
+                            }
+                            events = self.firewall.next() => {
+                                // kube-proxy's bursts overflow the socket, and are when a check costs most.
+                                let due = match events {
+                                    None => {
+                let planned = self.lost_events_checked.map(|last| if last > Instant::now() { last } else { last + AFTER_LOST_EVENTS });
+                *self.lost_events_checked.insert(planned.unwrap_or_else(soon).max(soon()))
             }
+                                    Some(events) if names_us(events) || makes_a_filter_table(events) => soon(),
+                                    Some(_) => continue,
+                                };
+                                self.nftables_due = Some(self.nftables_due.map_or(due, |planned| planned.min(due)));
+                            }
+                        }
         }
         let now = Instant::now();
         self.due = None;

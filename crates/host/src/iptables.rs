@@ -29,9 +29,8 @@ impl Backend {
         match self.apply_if_in_use(open).await {
             // Most hosts forward without these rules, so failing to add them stops nothing.
             Err(error) if open => tracing::warn!("cannot update the host's iptables: {error:#}"),
-            applied => applied?,
+            applied => *state = Some(applied.map(|()| open)?),
         }
-        *state = Some(open);
         Ok(())
     }
 

@@ -13,6 +13,8 @@ pub struct Candidate {
     /// Ready and schedulable.
     pub healthy: bool,
     pub fitness: Fitness,
+    /// The members that it has a working tunnel to.
+    pub reaches: BTreeSet<String>,
     pub control_plane: bool,
     pub has_public_address: bool,
     pub zone: Option<String>,
@@ -44,26 +46,39 @@ pub fn chosen<'a>(nodes: &'a [Candidate], choice: &GatewaySettings) -> BTreeSet<
     chosen.into_iter().map(|node| node.name.as_str()).collect()
 }
 
-/// Until a new gateway has a tunnel, one of the old stays.
+/// After so many replacements that failed too, the fault is not the nodes'.
+const MOST_FAILURES: usize = 3;
+
+/// An old gateway stays while it reaches a member that the new ones do not.
 fn by_name<'a>(nodes: &'a [Candidate], names: &[String]) -> Vec<&'a Candidate> {
-    let (mut named, others): (Vec<_>, Vec<_>) = nodes
+    let (mut staying, others): (Vec<_>, Vec<_>) = nodes
         .iter()
         .filter(|node| node.label != Label::Never)
-        .partition(|node| names.contains(&node.name));
-    let carries = |node: &&Candidate| node.fitness == Fitness::Carrying;
-    if !named.iter().any(carries) {
-        named.extend(others.into_iter().filter(carries).find(|node| node.label == Label::Chosen));
+        .partition(|node| names.contains(&node.name) || node.label == Label::Gateway);
+    for old in others.into_iter().filter(|node| node.label == Label::Chosen) {
+        if old
+            .reaches
+            .iter()
+            .any(|member| !staying.iter().any(|node| node.reaches.contains(member)))
+        {
+            staying.push(old);
+        }
     }
-    named.retain(|node| node.label != Label::Gateway);
-    named
+    staying.retain(|node| node.label != Label::Gateway);
+    staying
 }
 
-fn by_count(nodes: &[Candidate], count: usize) -> Vec<&Candidate> {
+fn by_count(nodes: &[Candidate], mut count: usize) -> Vec<&Candidate> {
     let with = |label| nodes.iter().filter(move |node| node.label == label);
-    // When all are dead and their nodes are not, another node would fare no better.
-    let any_lives = with(Label::Chosen).any(|node| node.fitness != Fitness::Dead);
-    let (dead, mut chosen): (Vec<_>, Vec<_>) = with(Label::Chosen)
-        .partition(|node| node.fitness == Fitness::Dead && (any_lives || !node.healthy));
+    let is_dead = |node: &&Candidate| node.fitness == Fitness::Dead;
+    let any_lives = with(Label::Chosen).any(|node| node.fitness < Fitness::Unproven);
+    let may_replace = any_lives && with(Label::None).filter(is_dead).count() < MOST_FAILURES;
+    let (dead, mut chosen): (Vec<_>, Vec<_>) =
+        with(Label::Chosen).partition(|node| is_dead(node) && (may_replace || !node.healthy));
+    // Perhaps only their reports have stopped, so they stay until one more node has done better.
+    if count > 0 && !any_lives && chosen.iter().any(is_dead) {
+        count += 1;
+    }
     while chosen.len() < count && with(Label::Gateway).next().is_none() {
         let free = with(Label::None).filter(|node| node.healthy && !chosen.contains(node));
         // One that has failed before is better than none, but no better than another dead one.
@@ -146,24 +161,48 @@ mod tests {
             GatewaySettings { nodes: vec!["gone".into()], count: 1, ..Default::default() };
         assert_eq!(list(chosen(&nodes, &mistyped)), "a");
 
-        nodes[0].fitness = Fitness::Carrying;
-        assert_eq!(list(chosen(&nodes, &named)), "a, c");
-        nodes[2].fitness = Fitness::Carrying;
-        assert_eq!(list(chosen(&nodes, &named)), "c");
+        nodes[0].reaches = ["north".into(), "west".into()].into();
+        let mut once_c_reaches = |member: &str| {
+            nodes[2].reaches.insert(member.into());
+            list(chosen(&nodes, &named))
+        };
+        assert_eq!(["west", "north"].map(&mut once_c_reaches), ["a, c", "c"]);
+    }
+
+    /// A letter for each node: a chosen one that is Carrying, Unproven, Dead, or dead and Off; or a
+    /// free one that has failed before (x), or not.
+    fn among(letters: &str, count: u8) -> String {
+        let node = |(letter, name): (char, char)| Candidate {
+            name: name.into(),
+            label: if letter.is_uppercase() { Label::Chosen } else { Label::None },
+            healthy: letter != 'O',
+            fitness: match letter {
+                'C' => Fitness::Carrying,
+                'D' | 'O' | 'x' => Fitness::Dead,
+                _ => Fitness::Unproven,
+            },
+            ..Default::default()
+        };
+        let nodes = Vec::from_iter(letters.chars().zip('1'..).map(node));
+        String::from_iter(chosen(&nodes, &GatewaySettings { count, ..Default::default() }))
     }
 
     #[test]
     fn a_dead_gateway_is_replaced_where_another_node_may_do_better() {
-        let mut nodes = nodes();
-        (nodes[0].label, nodes[1].label) = (Label::Chosen, Label::Chosen);
-        let mut with_dead = |node: usize| {
-            nodes[node].fitness = Fitness::Dead;
-            by_default(&nodes)
-        };
-        assert_eq!([0, 2, 1].map(&mut with_dead), ["b, c", "b, d", "a, b"]);
-        nodes[1].healthy = false;
-        assert_eq!(by_default(&nodes), "a, d");
-        nodes[3].fitness = Fitness::Dead;
-        assert_eq!(by_default(&nodes), "a, b");
+        for (nodes, count, expected) in [
+            ("DC--", 2, "23"),
+            ("DCx-", 2, "24"),
+            ("DCxx", 2, "12"),
+            ("DCxxx-", 2, "12"),
+            ("O-", 1, "2"),
+            ("DU--", 2, "123"),
+            ("DDD-", 2, "123"),
+            ("D--", 1, "12"),
+            ("DC-", 1, "2"),
+            ("CU-", 1, "1"),
+            ("D-", 0, ""),
+        ] {
+            assert_eq!(among(nodes, count), expected, "{nodes}");
+        }
     }
 }

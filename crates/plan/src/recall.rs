@@ -129,7 +129,7 @@ fn forgotten(name: &str, presence: Presence, own_name: &str) -> Verdict {
     };
     let message = format!(
         "the broker has forgotten {name}, whose traffic goes on. On the broker, {first}invite {name} and \
-         join it again, or revoke it"
+         join it again. Or run `tombolo revoke {name}`"
     );
     Verdict::bad("Forgotten", message)
 }

@@ -15,37 +15,45 @@ pub fn advance(
     broker_answers: bool,
 ) -> Verdict {
     let waiting = |message| Verdict::bad(reason::PENDING, message);
-    let busy = |node: &str| waiting(format!("gateway {node} is replacing its keys"));
-    let is_busy = |gateway: &&LocalGateway| {
+    let held = |gateway: &LocalGateway| {
         let report =
             vigil.fresh_report(&gateway.node).filter(|report| !report.public_keys.is_empty());
-        report.is_some_and(|report| report.key_generation != gateway.key_generation)
+        report.map_or(gateway.key_generation, |report| report.key_generation)
     };
-    if let Some(gateway) = gateways.iter().find(is_busy) {
-        return busy(&gateway.node);
-    }
-    let Some(turn) = gateways.iter().position(|gateway| gateway.key_generation != wanted) else {
+    let busy = gateways.iter().position(|gateway| held(gateway) != gateway.key_generation);
+    let Some(turn) =
+        busy.or_else(|| gateways.iter().position(|gateway| gateway.key_generation != wanted))
+    else {
         return Verdict::good("Current", "");
     };
-    let node = gateways[turn].node.clone();
-    if !broker_answers {
-        return waiting(format!(
-            "gateway {node} keeps its old keys until the broker can pass on new ones"
-        ));
-    }
-    let others = gateways.iter().filter(|other| other.node != node);
+    let obstacle = match broker_answers {
+        true => uncovered(&gateways[turn], gateways, vigil)
+            .map(|member| format!("another gateway is ready, with tunnels to {member}")),
+        false => Some("the broker can pass on new ones".into()),
+    };
+    // A turn is taken back if the other gateway begins to stop while this one drains.
+    let gateway = &mut gateways[turn];
+    gateway.key_generation = if obstacle.is_some() { held(gateway) } else { wanted };
+    waiting(match obstacle {
+        Some(obstacle) => format!("gateway {} keeps its old keys until {obstacle}", gateway.node),
+        None => format!("gateway {} is replacing its keys", gateway.node),
+    })
+}
+
+/// A member that would lose a tunnel without `gateway`. A sole gateway has nobody to wait for.
+fn uncovered<'a>(
+    gateway: &LocalGateway,
+    all: &[LocalGateway],
+    vigil: &'a Vigil,
+) -> Option<&'a str> {
+    let others = all.iter().filter(|other| other.node != gateway.node);
     let others: Vec<_> = others.filter_map(|other| vigil.fresh_report(&other.node)).collect();
-    let mut needed = vigil.fresh_report(&node).map(vigil::tunnels).unwrap_or_default();
+    let mut needed =
+        vigil::tunnels(vigil.fresh_report(&gateway.node).filter(|_| !others.is_empty())?);
     for other in others.iter().filter(|other| vigil::state(other) == Some(reason::READY)) {
         needed = &needed - &vigil::tunnels(other);
     }
-    if let Some((member, _)) = needed.first().filter(|_| !others.is_empty()) {
-        return waiting(format!(
-            "gateway {node} keeps its old keys until another gateway is ready, with tunnels to {member}"
-        ));
-    }
-    gateways[turn].key_generation = wanted;
-    busy(&node)
+    needed.first().map(|(member, _)| *member)
 }
 
 #[cfg(test)]
@@ -65,7 +73,7 @@ mod tests {
                 (gateway.key_generation, report.key_generation) = (*assigned, *held);
                 (gateway.node.clone(), report)
             });
-        vigil.observe(reports.collect(), Duration::from_secs(60), Duration::ZERO);
+        vigil.observe(reports.collect(), Duration::from_secs(60), true, Duration::ZERO);
         let verdict = advance(&mut gateways, 1, &vigil, broker_answers);
         assert_eq!(verdict.holds, states.iter().all(|(_, held, _)| *held == 1));
         gateways.iter().map(|gateway| gateway.key_generation).collect()
@@ -76,6 +84,7 @@ mod tests {
         let both = &["north", "west"][..];
         assert_eq!(assigned_next(&[(0, 0, both), (0, 0, both)], true), [1, 0]);
         assert_eq!(assigned_next(&[(1, 0, both), (0, 0, both)], true), [1, 0]);
+        assert_eq!(assigned_next(&[(1, 0, both), (0, 0, &[])], true), [0, 0]);
         assert_eq!(assigned_next(&[(1, 1, &["west"]), (0, 0, both)], true), [1, 0]);
         assert_eq!(assigned_next(&[(1, 1, both), (0, 0, both)], true), [1, 1]);
         assert_eq!(assigned_next(&[(1, 1, both), (1, 1, both)], true), [1, 1]);

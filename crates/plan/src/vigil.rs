@@ -8,7 +8,7 @@ use std::{
 use tombolo_api::{
     Slot,
     condition::{self, READY, reason},
-    local::{GatewayNodeStatus, TunnelState},
+    local::{GatewayNodeStatus, KERNEL_DRIVER, TunnelState},
 };
 
 /// Times are durations on the controller's own steady clock. A new leader gives every gateway a
@@ -27,6 +27,8 @@ pub struct Vigil {
 pub enum Fitness {
     /// It has a working tunnel.
     Carrying,
+    /// It reports that it is ready, and has no tunnel.
+    Idle,
     #[default]
     Unproven,
     /// It has been out of order for too long: now, or when it was last a gateway.
@@ -49,10 +51,12 @@ const RETIREMENT: Duration = Duration::from_secs(3);
 
 impl Vigil {
     /// Takes every gateway's latest report. One that is out of order for `patience` is dead.
+    /// That time does not run without the broker, which alone can tell others of a replacement.
     pub fn observe(
         &mut self,
         reports: BTreeMap<String, GatewayNodeStatus>,
         patience: Duration,
+        broker_answers: bool,
         now: Duration,
     ) {
         (self.patience, self.now) = (patience, now);
@@ -71,6 +75,9 @@ impl Vigil {
                 in_order_at: now,
                 unlabelled_at: None,
             });
+            if !broker_answers {
+                watched.in_order_at = now;
+            }
             if watched.report != report {
                 (watched.report, watched.heard_at) = (report, now);
                 if is_in_order(&watched.report, any_has_tunnels) {
@@ -84,11 +91,33 @@ impl Vigil {
         match self.watched.get(node) {
             Some(watched) if self.now >= watched.in_order_at + self.patience => Fitness::Dead,
             None if self.failed.contains_key(node) => Fitness::Dead,
-            _ if self.fresh_report(node).is_some_and(|r| !tunnels(r).is_empty()) => {
-                Fitness::Carrying
-            }
-            _ => Fitness::Unproven,
+            _ => match self.fresh_report(node) {
+                Some(report) if !tunnels(report).is_empty() => Fitness::Carrying,
+                Some(report) if state(report).is_some() => Fitness::Idle,
+                _ => Fitness::Unproven,
+            },
         }
+    }
+
+    /// The members that a gateway has a working tunnel to.
+    pub fn members_via(&self, node: &str) -> BTreeSet<String> {
+        self.fresh_report(node).into_iter().flat_map(members).collect()
+    }
+
+    /// The members that any gateway reaches. `is_up` says whether a node is running.
+    pub fn members_reached(&self, is_up: impl Fn(&str) -> bool) -> BTreeSet<String> {
+        let running = || self.watched.iter().filter(|(node, _)| is_up(node));
+        let mut reports: Vec<_> =
+            running().filter_map(|(node, _)| self.fresh_report(node)).collect();
+        // The kernel's tunnels outlive their daemon, and are used when no gateway answers.
+        if reports.is_empty() {
+            reports.extend(
+                running()
+                    .map(|(_, watched)| &watched.report)
+                    .filter(|report| report.driver == KERNEL_DRIVER),
+            );
+        }
+        reports.into_iter().flat_map(members).collect()
     }
 
     pub fn fresh_report(&self, node: &str) -> Option<&GatewayNodeStatus> {
@@ -124,6 +153,10 @@ pub(crate) fn tunnels(report: &GatewayNodeStatus) -> BTreeSet<(&str, Slot)> {
     up.map(|tunnel| (tunnel.member.as_str(), tunnel.slot)).collect()
 }
 
+fn members(report: &GatewayNodeStatus) -> impl Iterator<Item = String> {
+    tunnels(report).into_iter().map(|(member, _)| member.to_owned())
+}
+
 /// The reason of its Ready condition, if that holds.
 pub(crate) fn state(report: &GatewayNodeStatus) -> Option<&str> {
     let ready = condition::find(&report.conditions, READY).filter(|ready| ready.status == "True");
@@ -155,7 +188,7 @@ mod tests {
                 report.driver = if state == "silent" { String::new() } else { second.to_string() };
                 (node.to_owned(), report)
             });
-            vigil.observe(reports.collect(), PATIENCE, Duration::from_secs(second));
+            vigil.observe(reports.collect(), PATIENCE, true, Duration::from_secs(second));
         }
         vigil
     }
@@ -167,9 +200,9 @@ mod tests {
             (("silent", west), ("Ready", west), [Dead, Carrying]),
             (("Isolated", west), ("Ready", west), [Dead, Carrying]),
             (("Ready", none), ("Draining", west), [Dead, Carrying]),
-            (("Spare", none), ("Ready", west), [Unproven, Carrying]),
-            (("Ready", none), ("Ready", none), [Unproven, Unproven]),
-            (("Ready", none), ("silent", west), [Unproven, Dead]),
+            (("Spare", none), ("Ready", west), [Idle, Carrying]),
+            (("Ready", none), ("Ready", none), [Idle, Idle]),
+            (("Ready", none), ("silent", west), [Idle, Dead]),
         ] {
             let vigil = after_a_while([a, b]);
             assert_eq!(["a", "b"].map(|node| vigil.fitness(node)), expected, "{a:?} {b:?}");
@@ -183,9 +216,31 @@ mod tests {
         assert_eq!(vigil.pause(), Some(RETIREMENT));
         let mut at = |second| {
             let only_b = [("b".to_owned(), report("Ready", &["west"]))];
-            vigil.observe(only_b.into(), PATIENCE, Duration::from_secs(second));
+            vigil.observe(only_b.into(), PATIENCE, true, Duration::from_secs(second));
             (vigil.fitness("a"), vigil.is_on_duty("b", false))
         };
         assert_eq!([92, 93, 4000].map(&mut at), [(Dead, true), (Dead, false), (Unproven, false)]);
+    }
+
+    #[test]
+    fn nobody_dies_while_the_broker_is_away_and_only_the_kernels_tunnels_outlive_their_reports() {
+        for (driver, reached) in [("embedded", 0), (KERNEL_DRIVER, 1)] {
+            let mut vigil = Vigil::default();
+            for (second, broker_answers) in [(0, true), (100, false), (110, true)] {
+                let silent =
+                    GatewayNodeStatus { driver: driver.into(), ..report("Ready", &["west"]) };
+                vigil.observe(
+                    [("a".into(), silent)].into(),
+                    PATIENCE,
+                    broker_answers,
+                    Duration::from_secs(second),
+                );
+            }
+            assert_eq!(
+                (vigil.fitness("a"), vigil.members_reached(|_| true).len()),
+                (Unproven, reached)
+            );
+            assert!(vigil.members_reached(|_| false).is_empty());
+        }
     }
 }

@@ -157,11 +157,14 @@ impl GatewayProbes {
                 }
             }
             (Kind::Query, _) => {
-                // One node that does not hear this gateway must not speak for all.
-                if let Some(home) =
-                    self.home.as_mut().filter(|_| from != self.address && message.echo.is_some())
+                // One node that does not hear this gateway speaks for all only if they agree.
+                if let Some(home) = &mut self.home
+                    && from != self.address
+                    && (message.echo.is_some()
+                        || !self.watchers.any_hears_but([from, self.address]))
                 {
                     home.handle_message(message.clone(), now);
+                    self.review_standing();
                 }
                 let answer = message.answer(Duration::ZERO, self.standing, self.reach.clone());
                 self.outbox.push((Recipient::Node(from), answer));

@@ -16,6 +16,11 @@ impl Watchers {
         self.0.insert(from, (query, now));
     }
 
+    /// Whether any node but `these` said, when it last asked, that it hears the gateway.
+    pub fn any_hears_but(&self, these: [IpAddr; 2]) -> bool {
+        self.0.iter().any(|(node, (query, _))| query.echo.is_some() && !these.contains(node))
+    }
+
     /// A new answer to each node's last query.
     pub fn news(
         &mut self,

@@ -30,7 +30,7 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
     let present = present.filter(|import| key::is_ours(&**import) && !is_foreign(&**import));
     let own = view.own_export(key).and_then(|(_, offer)| offer.ok());
     let Some(offers) = view.offers(key, own.clone()) else {
-        return follow_own_endpoints(key, view, present, own).await;
+        return follow_what_is_known(key, view, present, own).await;
     };
     let is_welcome = local.has_namespace(key.namespace) && view.obstacle(key).is_none();
     let Some(merged) = merge::merged(&offers).filter(|_| is_welcome) else {
@@ -70,16 +70,24 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
     report(local, &import, &offers, &outcome).await.and(outcome)
 }
 
-/// A leader that has not seen the broker holds all else, but must not keep dead local pods in use.
-async fn follow_own_endpoints(
+/// A leader that has not seen the broker holds all else, but must not keep dead pods or clusters in use.
+async fn follow_what_is_known(
     key: Key<'_>,
     view: &View,
     import: Option<Arc<ServiceImport>>,
     own: Option<Offer>,
 ) -> Result<()> {
     let Some(import) = import else { return Ok(()) };
-    let mut present = ours(&view.local.slices, key);
-    present.retain(|slice| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(&view.context.member));
+    let is_from =
+        |slice: &EndpointSlice, cluster| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(cluster);
+    let (present, remote): (Vec<_>, Vec<_>) = ours(&view.local.slices, key)
+        .into_iter()
+        .partition(|slice| is_from(slice, &view.context.member));
+    for slice in remote {
+        let is_reachable =
+            view.context.peers.values().any(|peer| peer.reachable && is_from(&slice, &peer.name));
+        save(&view.local.slices, import::with_reach(&slice, is_reachable), Some(slice)).await?;
+    }
     let mut wanted = import::slices(key, &import.spec.shape, &import, own.as_slice(), &[]);
     let another_is_preferred =
         !present.is_empty() && present.iter().all(|s| s.ports.iter().all(Vec::is_empty));
@@ -138,6 +146,7 @@ async fn sync_slices(
         if let Some(old) = &old {
             let ours = std::mem::replace(&mut slice.metadata, old.metadata.clone());
             slice.metadata.labels = ours.labels;
+            import::take_unreachable(&mut slice);
             slice.metadata.owner_references = ours.owner_references;
             // The API server gives back an empty list for none.
             slice.ports = slice.ports.or(old.ports.clone().filter(Vec::is_empty));

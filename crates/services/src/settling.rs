@@ -1,5 +1,5 @@
 //! After a break, the broker may be a restored or an empty one. Until a member has had time to
-//! publish its services again, they are read from the broker as it was last seen. No I/O.
+//! publish its services again, what is missing is read from the broker as it was last seen. No I/O.
 
 use std::{collections::BTreeMap, time::Duration};
 

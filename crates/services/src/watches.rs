@@ -19,7 +19,7 @@ use tombolo_api::{
     mcs::{SOURCE_CLUSTER_LABEL, ServiceExport, ServiceImport},
     shared::{SharedService, SharedSlice},
 };
-use tombolo_daemon::{Grouping, Mirror, OnBreak, Queue, Wakeup, lock};
+use tombolo_daemon::{Grouping, Mirror, Object, OnBreak, Queue, Wakeup, lock};
 
 use crate::{
     Broker, Context, exporter, importer,
@@ -50,7 +50,7 @@ pub struct View {
     pub local: Arc<Local>,
     /// The broker as last seen. It outlives the session, so local changes go on without it.
     pub remote: Option<Arc<Remote>>,
-    /// Read instead, for the members in these namespaces.
+    /// For the members in these namespaces: read instead where the broker is behind it.
     former: Arc<BTreeMap<String, Arc<Remote>>>,
 }
 
@@ -149,7 +149,11 @@ impl View {
         let group = key.to_string();
         let current = self.remote.as_ref().filter(|_| !self.is_orphaned(&group))?;
         let remote = self.context.peers.iter().filter_map(|(namespace, peer)| {
-            let shared = self.former.get(namespace).unwrap_or(current);
+            let former = self
+                .former
+                .get(namespace)
+                .filter(|former| current.is_behind(former, namespace, &group));
+            let shared = former.unwrap_or(current);
             let service = shared.services.get_in(namespace, &group)?;
             let slices = shared.slices.group(&group).into_iter();
             let own_slices = slices
@@ -273,6 +277,22 @@ impl Remote {
 
     fn is_loaded(&self) -> bool {
         self.services.is_loaded() && self.slices.is_loaded()
+    }
+
+    /// Whether it lacks, or has an earlier version of, anything that `former` has of one member's service.
+    fn is_behind(&self, former: &Self, namespace: &str, group: &str) -> bool {
+        fn lacks<K: Object>([now, former]: [&Mirror<K>; 2], namespace: &str, group: &str) -> bool {
+            let mut old = former
+                .group(group)
+                .into_iter()
+                .filter(|old| old.namespace().as_deref() == Some(namespace));
+            old.any(|old| {
+                now.get_in(namespace, &old.name_any())
+                    .is_none_or(|new| new.meta().generation < old.meta().generation)
+            })
+        }
+        lacks([&self.services, &former.services], namespace, group)
+            || lacks([&self.slices, &former.slices], namespace, group)
     }
 
     fn is_frozen(&self) -> bool {

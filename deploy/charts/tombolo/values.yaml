@@ -80,7 +80,7 @@ gateway:
   # With 0 and no nodes, the controller gets no right to change Nodes.
   count: 2
   # A gateway that is out of order for so long yields its slot to a spare. If Tombolo chose it,
-  # it chooses another.
+  # it chooses another. At least 40, since gateways report every ten seconds.
   replaceAfterSeconds: 120
   # Change it, and the gateways replace their WireGuard keys, one at a time.
   keyGeneration: 0

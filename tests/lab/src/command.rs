@@ -17,7 +17,9 @@ pub trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result<String> {
+        let started = std::time::Instant::now();
         let output = self.output().with_context(|| format!("cannot start `{}`", describe(self)))?;
+        crate::trace(started, || describe(self));
         let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
         let stderr = String::from_utf8_lossy(&output.stderr);
         ensure!(

@@ -14,17 +14,29 @@ pub fn wait_for<T>(
     timeout: Duration,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let deadline = Instant::now() + timeout;
+    let started = Instant::now();
+    let deadline = started + timeout;
     let mut pause = FIRST_PAUSE;
     loop {
         match attempt() {
-            Ok(value) => return Ok(value),
+            Ok(value) => {
+                trace(started, || what.to_owned());
+                return Ok(value);
+            }
             Err(error) if Instant::now() >= deadline => {
                 return Err(error.context(format!("waited {timeout:?} in vain for {what}")));
             }
             Err(_) => thread::sleep(pause),
         }
         pause = LONGEST_PAUSE.min(pause * 3 / 2);
+    }
+}
+
+/// With `TOMBOLO_LAB_TRACE` set, says where the time goes.
+pub fn trace(started: Instant, what: impl FnOnce() -> String) {
+    if started.elapsed() > Duration::from_secs(2) && std::env::var_os("TOMBOLO_LAB_TRACE").is_some()
+    {
+        eprintln!("lab: {:.1?} for {}", started.elapsed(), what());
     }
 }
 

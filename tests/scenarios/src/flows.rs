@@ -5,10 +5,10 @@ use std::{
     net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     sync::{Arc, Mutex, PoisonError, Weak},
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use tombolo_lab::Pod;
 
@@ -25,6 +25,8 @@ struct Flow {
     echoed: (u32, Instant),
     received: u32,
     longest_gap: Duration,
+    /// When a packet last came back before an earlier one.
+    skipped_at: Option<SystemTime>,
     connection: Connection,
 }
 
@@ -95,6 +97,7 @@ impl Flows {
                 echoed: (0, Instant::now()),
                 received: 0,
                 longest_gap: Duration::ZERO,
+                skipped_at: None,
                 connection,
             })
         };
@@ -137,7 +140,21 @@ impl Flows {
     /// Fails if any packet so far was lost, and not merely overtaken.
     pub fn lost_nothing(&self) -> Result<()> {
         self.all_pass()?;
-        equal(self.carry(20)?.lost, 0).or_else(|_| equal(self.carry(100)?.lost, 0))
+        if self.carry(20)?.lost == 0 || self.carry(100)?.lost == 0 {
+            return Ok(());
+        }
+        let losses = self.each(|flow| {
+            let lost =
+                Some(flow.echoed.0.saturating_sub(flow.received)).filter(|lost| *lost > 0)?;
+            Some(format!(
+                "{lost} by {:.3}",
+                flow.skipped_at?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64()
+            ))
+        });
+        bail!(
+            "flows lost packets, by these Unix times: {:?}",
+            Vec::from_iter(losses.into_iter().flatten())
+        )
     }
 
     fn each<T>(&self, work: impl FnMut(&mut Flow) -> T) -> Vec<T> {
@@ -175,6 +192,9 @@ impl Flow {
         }
         while self.client.recv(&mut number).is_ok() {
             self.longest_gap = self.longest_gap.max(self.echoed.1.elapsed());
+            if u32::from_be_bytes(number) > self.echoed.0 + 1 {
+                self.skipped_at = Some(SystemTime::now());
+            }
             self.echoed = (self.echoed.0.max(u32::from_be_bytes(number)), Instant::now());
             self.received += 1;
         }

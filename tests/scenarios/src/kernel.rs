@@ -83,6 +83,8 @@ impl Monitor {
             let ours = output.lines().filter(|line| {
                 ["tombolo", "table 710", "lookup 710"].iter().any(|word| line.contains(word))
             });
+            // The kernel keeps and collects IPv6 multicast entries by itself.
+            let ours = ours.filter(|line| !line.contains("ff02::"));
             changes.extend(ours.map(|line| format!("{}: {line}\n", node.name())));
         }
         Ok(changes)

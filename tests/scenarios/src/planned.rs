@@ -43,11 +43,11 @@ impl Change {
             Self::KeyRotation => rotate_keys(set, "east")?,
             Self::Upgrade => {
                 let pods = || ours("get pods -o name");
-                let (before, was_quiet) =
-                    (pods()?, ours("get daemonsets -o yaml")?.contains("=warn"));
+                let (before, was_verbose) =
+                    (pods()?, ours("get daemonsets -o yaml")?.contains("=debug"));
                 set.join(
                     "east",
-                    if was_quiet { "--set logLevel=info" } else { "--set logLevel=warn" },
+                    if was_verbose { "--set logLevel=info" } else { "--set logLevel=debug" },
                 )?;
                 eventually("the old pods to go", || {
                     equal(pods()?.lines().any(|pod| before.contains(pod)), false)

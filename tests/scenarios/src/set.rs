@@ -5,11 +5,12 @@ use std::{
     net::Ipv4Addr,
     process::{Command, Stdio},
     sync::{Mutex, PoisonError},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel};
+use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel, trace};
 
 use crate::{contains, equal, eventually, kernel, repository};
 
@@ -60,7 +61,9 @@ impl Set {
 
     /// All that the command prints. An error holds the same.
     pub fn tombolo(&self, cluster: &str, words: &str) -> Result<String> {
+        let started = Instant::now();
         let output = self.command(cluster, words).output()?;
+        trace(started, || format!("tombolo {words} in {cluster}"));
         let printed =
             String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
         ensure!(output.status.success(), "`tombolo {words}` failed in {cluster}: {printed}");
@@ -157,7 +160,9 @@ impl Set {
 
     /// Waits until `tombolo status` says `expected`.
     pub fn status_says(&self, member: &str, expected: &str) -> Result<()> {
-        eventually("the status", || contains(&self.status(member)?, expected))
+        eventually(&format!("the status {expected:?}"), || {
+            contains(&self.status(member)?, expected)
+        })
     }
 
     /// The pod `web-NODE` on that node. It is started on first use.

@@ -82,6 +82,8 @@ impl<K: Object> Follower<K> {
                     self.note_failure(&error, retry, &state);
                     tokio::time::sleep(retry).await;
                     if self.on_break == OnBreak::Freeze && lock(&state).store.is_some() {
+                        // Its owner starts another, which must not spin either.
+                        tokio::time::sleep(4 * FIRST_RETRY).await;
                         lock(&state).is_frozen = true;
                         return self.wakeup.notify_one();
                     }

@@ -24,7 +24,8 @@ struct Chain {
     east: GatewayProbes,
     west: GatewayProbes,
     time: Duration,
-    lan: bool,
+    /// Toward the gateway, and from it.
+    lan: [bool; 2],
     wan: bool,
 }
 
@@ -35,7 +36,7 @@ impl Chain {
             east: GatewayProbes::new(EAST, SCHEDULE),
             west: GatewayProbes::new(WEST, SCHEDULE),
             time: Duration::ZERO,
-            lan: true,
+            lan: [true; 2],
             wan: true,
         };
         chain.worker.aim_at(&[EAST], SCHEDULE);
@@ -57,7 +58,7 @@ impl Chain {
         for _ in 0..millis {
             self.time += Duration::from_millis(1);
             let (time, lan, wan) = (self.time, self.lan, self.wan);
-            for (_, query) in self.worker.handle_time(time).into_iter().filter(|_| lan) {
+            for (_, query) in self.worker.handle_time(time).into_iter().filter(|_| lan[0]) {
                 self.east.handle_message(WORKER, query, time);
             }
             self.west.handle_time(time);
@@ -68,7 +69,7 @@ impl Chain {
             for (recipient, message) in self.east.poll_messages() {
                 match recipient {
                     Recipient::Lane(WEST) if wan => self.west.handle_message(EAST, message, time),
-                    Recipient::Node(WORKER) if lan => {
+                    Recipient::Node(WORKER) if lan[1] => {
                         self.worker.handle_message(EAST, message, time)
                     }
                     _ => {}
@@ -118,9 +119,11 @@ fn a_gateway_that_cannot_pass_packets_on_warns_other_clusters() {
     let mut chain = Chain::new(true);
     chain.east.set_host_sound(false);
     assert_eq!(chain.run(1), [Some(Doubtful); 2]);
-    chain.east.set_host_sound(true);
-    chain.lan = false;
-    assert_eq!(chain.run(430), [None, Some(Doubtful)]);
+    for lan in [[false, false], [false, true], [true, false]] {
+        let mut chain = Chain::new(true);
+        chain.lan = lan;
+        assert_eq!(chain.run(510)[1], Some(Doubtful), "{lan:?}");
+    }
 }
 
 #[test]
@@ -129,7 +132,7 @@ fn a_drain_is_told_at_once_and_waits_for_a_restarting_agent_but_not_for_ever() {
         let mut chain = Chain::new(true);
         chain.east.set_draining(true);
         assert_eq!(chain.run(1), [Some(Draining); 2]);
-        chain.lan = lan;
+        chain.lan = [lan; 2];
         chain.run(millis - 200);
         assert!(!chain.east.is_drained());
         chain.run(200);

@@ -213,3 +213,41 @@ fn adopt(metadata: &mut ObjectMeta, key: Key, name: String, import: &ServiceImpo
     labels.insert(MANAGED_LABEL.into(), "true".into());
     labels.insert(SERVICE_NAME_LABEL.into(), key.service.into());
 }
+
+/// On a slice: a digit for each endpoint as it was when its cluster became unreachable. Ready counts
+/// 1, and serving 2.
+const UNREACHABLE_ANNOTATION: &str = "tombolo.dev/unreachable";
+
+/// Takes a slice's endpoints out of use, or puts them back, for when nothing else says what they were.
+pub fn with_reach(slice: &EndpointSlice, is_reachable: bool) -> EndpointSlice {
+    let mut slice = slice.clone();
+    let before = take_unreachable(&mut slice);
+    let endpoints = slice
+        .endpoints
+        .iter_mut()
+        .flatten()
+        .map(|endpoint| endpoint.conditions.get_or_insert_default());
+    let mut states = String::new();
+    for (at, conditions) in endpoints.enumerate() {
+        let now = b'0'
+            + u8::from(conditions.ready != Some(false))
+            + 2 * u8::from(conditions.serving != Some(false));
+        let state =
+            before.as_ref().and_then(|states| states.as_bytes().get(at).copied()).unwrap_or(now);
+        states.push(state.into());
+        if !is_reachable || before.is_some() {
+            conditions.ready = Some(is_reachable && state & 1 != 0);
+            conditions.serving = Some(is_reachable && state & 2 != 0);
+        }
+    }
+    if !is_reachable {
+        slice.annotations_mut().insert(UNREACHABLE_ANNOTATION.into(), states);
+    }
+    slice
+}
+
+pub fn take_unreachable(slice: &mut EndpointSlice) -> Option<String> {
+    let states = slice.metadata.annotations.as_mut()?.remove(UNREACHABLE_ANNOTATION);
+    slice.metadata.annotations.take_if(|annotations| annotations.is_empty());
+    states
+}

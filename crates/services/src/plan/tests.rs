@@ -176,3 +176,22 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn endpoints_that_were_taken_out_of_use_come_back_as_they_were() {
+    let slice = |states: [[bool; 2]; 3]| {
+        let endpoints = states.map(|[ready, serving]| json!({ "addresses": [], "conditions": { "ready": ready, "serving": serving } }));
+        serde_json::from_value(
+            json!({ "addressType": "IPv4", "metadata": {}, "endpoints": endpoints }),
+        )
+        .unwrap()
+    };
+    let whole = slice([[true, true], [false, true], [false, false]]);
+    let out_of_use = import::with_reach(&whole, false);
+    assert_eq!(out_of_use.endpoints, slice([[false; 2]; 3]).endpoints);
+    assert_eq!(import::with_reach(&out_of_use, false), out_of_use);
+    assert_eq!(
+        [&out_of_use, &whole].map(|slice| import::with_reach(slice, true)),
+        [whole.clone(), whole]
+    );
+}

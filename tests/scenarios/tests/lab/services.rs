@@ -187,6 +187,9 @@ fn without_the_broker_a_new_leader_keeps_remote_endpoints_and_follows_local_ones
     )?;
     world.status_says("east", "! cannot reach the broker")?;
     service.reaches("east", 42, &PAIR)?;
+    let cut = losses::cut_tunnels(world.cluster("west"))?;
+    service.reaches("east", 42, &["east"])?;
+    drop(cut);
     service.create("east", without_affinity(json!({ "selector": { "app": "none" } })))?;
     service.reaches("east", 42, &["west"])?;
     drop(outage);
