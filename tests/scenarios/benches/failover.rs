@@ -1,7 +1,7 @@
 //! The longest gap in any flow from a worker's pod to a worker's pod, when one of two gateways goes.
-//! An argument sets the number of trials.
+//! A number as an argument sets the trials, and names such as `PowerOff` choose among the cases.
 
-use std::{thread, time::Duration};
+use std::{env, fmt::Debug, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tombolo_scenarios::{Set, flows::Flows, losses::Loss, planned::Change, report, trials};
@@ -19,7 +19,7 @@ fn main() -> Result<()> {
         Flows::through(&client, &server, service)
     };
     let (mut met, mut random) = (true, fastrand::Rng::with_seed(1));
-    for loss in Loss::ALL {
+    for loss in Loss::ALL.into_iter().filter(is_wanted) {
         let trial = |_| {
             let flows = steady()?;
             // The loss may fall anywhere between two probes.
@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     }
 
     // The control starts a pod that is not Tombolo's, which takes the same two cores.
-    for change in [None].into_iter().chain(Change::ALL.map(Some)) {
+    for change in [None].into_iter().chain(Change::ALL.into_iter().filter(is_wanted).map(Some)) {
         let mut lost = 0;
         let trial = |number| {
             let flows = steady()?;
@@ -47,7 +47,13 @@ fn main() -> Result<()> {
             }
             set.all_paths_in_use(&client, &server)?;
             let outcome = flows.all_pass()?;
-            lost += outcome.lost;
+            lost += flows.lost_nothing().map_or_else(
+                |error| {
+                    eprintln!("{error}");
+                    outcome.lost
+                },
+                |()| 0,
+            );
             Ok(outcome.longest_gap)
         };
         let gaps = (0..trials(20).div_ceil(4)).map(trial).collect::<Result<Vec<_>>>()?;
@@ -57,4 +63,9 @@ fn main() -> Result<()> {
     }
     ensure!(met, "a target was missed");
     Ok(())
+}
+
+fn is_wanted(case: &impl Debug) -> bool {
+    let names = Vec::from_iter(env::args().filter(|word| word.starts_with(char::is_uppercase)));
+    names.is_empty() || names.contains(&format!("{case:?}"))
 }

@@ -43,12 +43,11 @@ impl Change {
             Self::KeyRotation => rotate_keys(set, "east")?,
             Self::Upgrade => {
                 let pods = || ours("get pods -o name");
-                let (before, was_verbose) =
-                    (pods()?, ours("get daemonsets -o yaml")?.contains("=debug"));
-                set.join(
-                    "east",
-                    if was_verbose { "--set logLevel=info" } else { "--set logLevel=debug" },
-                )?;
+                let before = pods()?;
+                let memory = if ours("get daemonsets -o yaml")?.contains("50Mi") { 51 } else { 50 };
+                let values = ["controller", "gateway", "routeAgent"]
+                    .map(|part| format!("--set {part}.resources.requests.memory={memory}Mi"));
+                set.join("east", &values.join(" "))?;
                 eventually("the old pods to go", || {
                     equal(pods()?.lines().any(|pod| before.contains(pod)), false)
                 })?;

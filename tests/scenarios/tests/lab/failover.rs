@@ -66,8 +66,7 @@ fn planned_changes_lose_no_packet(world: &World) -> Result<()> {
         world.all_paths_in_use(&east, &west)?;
         flows.lost_nothing().with_context(|| format!("{change:?}"))?;
     }
-    world.forget("east");
-    world.join("east", "--set logLevel=info").map(drop)
+    Ok(())
 }
 
 fn a_gateway_gets_no_traffic_while_it_is_cordoned_nor_before_its_tunnels_work(
