@@ -87,7 +87,7 @@ impl NodeWatch {
 
     /// Why a daemon that was told to wait is not ready.
     pub fn waiting(&self) -> Verdict {
-        let cause = match self.cluster.is_loaded() {
+        let cause = match self.own_node.is_loaded() && self.own_node.get(&self.name).is_none() {
             true => "the controller has given this node no address yet: see `tombolo status`",
             false => "waiting for the API server",
         };

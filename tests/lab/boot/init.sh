@@ -39,7 +39,8 @@ mount_disk() {
 supervise() {
     while :; do
         while [[ -e $machine/held/$1 ]]; do sleep 0.1; done
-        bash "$machine/services/$1" &
+        # On a real node too, the pods weigh more than its own daemons.
+        nice -n 10 bash "$machine/services/$1" &
         echo $! >"/run/$1.pid"
         wait $! || echo "lab: $1 ended with status $?"
         rm "/run/$1.pid"

@@ -4,7 +4,10 @@
 use std::{env, fmt::Debug, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use tombolo_scenarios::{Set, flows::Flows, losses::Loss, planned::Change, report, trials};
+use tombolo_lab::in_parallel;
+use tombolo_scenarios::{
+    Set, eventually, flows::Flows, losses::Loss, planned::Change, report, traffic, trials,
+};
 
 fn main() -> Result<()> {
     // Damping would only lengthen the wait between two trials.
@@ -36,30 +39,44 @@ fn main() -> Result<()> {
         met &= report(&format!("{loss:?}"), &gaps, [500, 1000]);
     }
 
-    // The control starts a pod that is not Tombolo's, which takes the same two cores.
-    for change in [None].into_iter().chain(Change::ALL.into_iter().filter(is_wanted).map(Some)) {
-        let mut lost = 0;
-        let trial = |number| {
-            let flows = steady()?;
-            match change {
-                Some(change) => change.make(&set, &server)?,
-                None => drop(set.cluster("east").web_pod(&format!("control-{number}"), 1)?),
-            }
-            set.all_paths_in_use(&client, &server)?;
-            let outcome = flows.all_pass()?;
-            lost += flows.lost_nothing().map_or_else(
-                |error| {
-                    eprintln!("{error}");
-                    outcome.lost
-                },
-                |()| 0,
-            );
-            Ok(outcome.longest_gap)
+    // The kernel forwards VXLAN's packets, while the embedded engine has to wait for a core.
+    for cable in ["wireguard", "vxlan"] {
+        in_parallel(["east", "west", "north"], |member| {
+            set.join(member, &format!("--cable {cable}"))
+        })?;
+        set.connected(&["east", "west", "north"])?;
+        eventually("the import", || traffic::get(&client.network()?, service, "/"))?;
+        let applies = |change: &Change| {
+            is_wanted(change) && !(cable == "vxlan" && matches!(change, Change::KeyRotation))
         };
-        let gaps = (0..trials(20).div_ceil(4)).map(trial).collect::<Result<Vec<_>>>()?;
-        let name = change.map_or("Control".into(), |change| format!("{change:?}"));
-        met &= (report(&format!("{name}, {lost} packets lost"), &gaps, [50, 50]) && lost == 0)
-            || change.is_none();
+        // The control starts a pod that is not Tombolo's, which takes the same two cores.
+        for change in [None].into_iter().chain(Change::ALL.into_iter().filter(applies).map(Some)) {
+            let mut lost = 0;
+            let trial = |number| {
+                let flows = steady()?;
+                match change {
+                    Some(change) => change.make(&set, &server)?,
+                    None => {
+                        drop(set.cluster("east").web_pod(&format!("control-{cable}-{number}"), 1)?)
+                    }
+                }
+                set.all_paths_in_use(&client, &server)?;
+                let outcome = flows.all_pass()?;
+                lost += flows.lost_nothing().map_or_else(
+                    |error| {
+                        eprintln!("{error}");
+                        outcome.lost
+                    },
+                    |()| 0,
+                );
+                Ok(outcome.longest_gap)
+            };
+            let gaps = (0..trials(20).div_ceil(4)).map(trial).collect::<Result<Vec<_>>>()?;
+            let name = change.map_or("Control".into(), |change| format!("{change:?}"));
+            met &= (report(&format!("{name} on {cable}, {lost} packets lost"), &gaps, [50, 50])
+                && lost == 0)
+                || change.is_none();
+        }
     }
     ensure!(met, "a target was missed");
     Ok(())

@@ -3,6 +3,7 @@
 use std::{
     io::{self, ErrorKind, Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
+    process::Command,
     sync::{Arc, Mutex, PoisonError, Weak},
     thread,
     time::{Duration, Instant, SystemTime},
@@ -163,6 +164,10 @@ impl Flows {
 }
 
 fn pump(flows: &Weak<Mutex<Vec<Flow>>>) {
+    // A gap should be the network's, not this thread's wait for a core. Without the right, it may be.
+    let _ = Command::new("renice")
+        .args(["-n", "-15", "-p", &nix::unistd::gettid().to_string()])
+        .output();
     let mut due = Instant::now();
     while let Some(flows) = flows.upgrade() {
         let is_due = Instant::now() >= due;
