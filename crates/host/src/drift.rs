@@ -1,6 +1,6 @@
 //! Notices when someone else may have changed what Tombolo owns.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use anyhow::{Context, Result};
 use netlink_packet_route::RouteNetlinkMessage;
@@ -26,14 +26,11 @@ pub struct Drift {
     nftables_due: Option<Instant>,
     poll_due: Instant,
     glance_due: Instant,
-    glanced: Glance,
-    /// The last glance may have seen damage, which could be done again before the next.
-    glance_differed: bool,
     lost_events_checked: Option<Instant>,
 }
 
 /// What the agent owns that has no event, as far as it is cheap to read.
-type Glance = (Option<Vec<u8>>, Option<String>);
+pub(crate) type Glance = (Option<Vec<u8>>, Option<String>);
 
 struct Events {
     socket: TokioSocket,
@@ -69,8 +66,6 @@ impl Drift {
             nftables_due: None,
             poll_due: Instant::now() + POLL,
             glance_due: Instant::now() + GLANCE,
-            glanced: glance(),
-            glance_differed: false,
             lost_events_checked: None,
         })
     }
@@ -82,33 +77,29 @@ impl Drift {
             let wake_at =
                 self.due.into_iter().chain(self.nftables_due).fold(self.poll_due, Instant::min);
             tokio::select! {
-                            () = sleep_until(wake_at) => break,
-                            () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
-                                self.glance_due = Instant::now() + GLANCE;
-                                let differs = std::mem::replace(&mut self.glanced, glance()) != self.glanced;
-            if std::mem::replace(&mut self.glance_differed, differs) || differs {
-                                    host.legacy_iptables = None;
-                                    break;
-                                }
-                            }
-                            events = self.routing.next() => {
-                                if events.is_none_or(|events| concerns(events, host.owner)) {
-                                    self.due.get_or_insert_with(soon);
-                                }
-                            }
-                            events = self.firewall.next() => {
-                                // kube-proxy's bursts overflow the socket, and are when a check costs most.
-                                let due = match events {
-                                    None => {
-                let planned = self.lost_events_checked.map(|last| if last > Instant::now() { last } else { last + AFTER_LOST_EVENTS });
-                *self.lost_events_checked.insert(planned.unwrap_or_else(soon).max(soon()))
+                () = sleep_until(wake_at) => break,
+                () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
+                    self.glance_due = Instant::now() + GLANCE;
+                    if mem::replace(&mut host.glanced, glance()) != host.glanced {
+                        host.legacy_iptables = None;
+                        break;
+                    }
+                }
+                events = self.routing.next() => {
+                    if events.is_none_or(|events| concerns(events, host.owner)) {
+                        self.due.get_or_insert_with(soon);
+                    }
+                }
+                events = self.firewall.next() => {
+                    let due = match events {
+                        None => self.check_after_lost_events(),
+                        Some(events) if names_us(events) || makes_a_filter_table(events) => soon(),
+                        Some(_) => continue,
+                    };
+                    let planned = self.nftables_due.get_or_insert(due);
+                    *planned = due.min(*planned);
+                }
             }
-                                    Some(events) if names_us(events) || makes_a_filter_table(events) => soon(),
-                                    Some(_) => continue,
-                                };
-                                self.nftables_due = Some(self.nftables_due.map_or(due, |planned| planned.min(due)));
-                            }
-                        }
         }
         let now = Instant::now();
         self.due = None;
@@ -119,6 +110,16 @@ impl Drift {
         if self.nftables_due.take_if(|due| *due <= now).is_some() {
             host.distrust_nftables();
         }
+    }
+
+    /// kube-proxy's bursts overflow the socket, and are when a check costs most.
+    fn check_after_lost_events(&mut self) -> Instant {
+        let due = match self.lost_events_checked {
+            Some(planned) if planned > Instant::now() => planned,
+            Some(last) => last + AFTER_LOST_EVENTS,
+            None => Instant::now(),
+        };
+        *self.lost_events_checked.insert(due.max(Instant::now() + SETTLE))
     }
 }
 
@@ -141,7 +142,7 @@ impl Events {
     }
 }
 
-fn glance() -> Glance {
+pub(crate) fn glance() -> Glance {
     (iptables::legacy_fingerprint(), sysctl::hash_policy())
 }
 

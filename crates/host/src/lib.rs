@@ -33,6 +33,7 @@ pub struct Host {
     /// Whether the host's iptables were last opened or closed, if that is still trusted.
     legacy_iptables: Option<bool>,
     nft_iptables: Option<bool>,
+    glanced: drift::Glance,
 }
 
 /// What went wrong in work that goes on past its errors.
@@ -43,7 +44,14 @@ impl Host {
     pub fn open(owner: Owner) -> Result<Self> {
         let netlink = Netlink::open().context("cannot open a netlink socket")?;
         let table = OwnedTable::new(owner.firewall_table());
-        Ok(Self { owner, netlink, table, legacy_iptables: None, nft_iptables: None })
+        Ok(Self {
+            owner,
+            netlink,
+            table,
+            legacy_iptables: None,
+            nft_iptables: None,
+            glanced: Default::default(),
+        })
     }
 
     /// Goes on past errors, and reports them all.
@@ -59,7 +67,12 @@ impl Host {
         }
         if self.owner == Owner::Agent {
             let open = plan.open_host_firewall;
-            failures.note(iptables::Backend::Legacy.apply(open, &mut self.legacy_iptables).await);
+            if self.legacy_iptables != Some(open) {
+                failures
+                    .note(iptables::Backend::Legacy.apply(open, &mut self.legacy_iptables).await);
+                // After the repair, or the same damage again would look like no change.
+                self.glanced = drift::glance();
+            }
             failures.note(iptables::Backend::Nft.apply(open, &mut self.nft_iptables).await);
         }
         failures.into_result()

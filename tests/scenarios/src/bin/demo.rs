@@ -80,7 +80,9 @@ impl Demo {
         );
         print!("{}", set.helm_chart("west", "install", "west.invitation", "")?);
         println!("Waiting for the tunnels");
-        set.connected(&["east", "west"])
+        set.connected(&["east", "west"])?;
+        // Any change to the pod makes the kubelet hand over CoreDNS's new ConfigMap a minute sooner.
+        set.kubectl("east", "-n kube-system annotate pods -l k8s-app=kube-dns demo=nudge").map(drop)
     }
 
     fn send_traffic(&mut self, set: &Set, client: &Pod, server: &Pod) -> Result<()> {
@@ -125,7 +127,7 @@ impl Demo {
         print!("{}", set.kubectl("west", "expose pod nginx --port 80")?);
         tombolo(set, "west", "export service nginx")?;
         println!(
-            "Waiting for CoreDNS to load the block that Tombolo added (up to two minutes after a join)"
+            "Waiting for CoreDNS to load the block that Tombolo added (it looks about twice a minute)"
         );
         let url = "http://nginx.default.svc.clusterset.local/";
         wait_for("CoreDNS", 2 * PATIENCE, || {

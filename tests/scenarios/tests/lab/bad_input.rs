@@ -7,7 +7,7 @@ use tombolo_lab::Run;
 use tombolo_scenarios::{IMAGE, contains, equal, kernel, refused, repository, traffic};
 
 use crate::{
-    broker::invitation,
+    invitation::Invitation,
     scenarios,
     world::{WIREGUARD, World},
 };
@@ -26,14 +26,16 @@ fn write(world: &World, file: &str, text: &str) -> Result<()> {
 }
 
 fn write_bad_files(world: &World) -> Result<()> {
-    let good = invitation(world, "north.invitation")?;
-    let mut expired = good.clone();
-    expired.expires = "2020-01-01T00:00:00Z".parse()?;
-    write(world, "expired", &expired.render())?;
-    write(world, "cut", &good.render()[..700])?;
-    write(world, "edited", &good.render().replace("token: \"e", "token: \"E"))?;
-    write(world, "closed-port", &good.render().replace(":6443", ":6444"))?;
-    write(world, "other-server", &good.render().replace(&good.broker, "https://172.18.1.10:6443"))?;
+    let good = Invitation::read(world, "north.invitation")?;
+    write(world, "expired", &good.expired(world)?)?;
+    write(world, "cut", &good.text[..700])?;
+    write(world, "edited", &good.text.replace("token: \"e", "token: \"E"))?;
+    write(world, "closed-port", &good.text.replace(":6443", ":6444"))?;
+    write(
+        world,
+        "other-server",
+        &good.text.replace(good.field("broker")?, "https://172.18.1.10:6443"),
+    )?;
     write(world, "tabs.yaml", "gateway:\n\tcount: 1\n")?;
     write(world, "comments.yaml", "\u{feff}# cable: vxlan\r\n")?;
     write(world, "vxlan.yaml", "\u{feff}cable: vxlan\r\n")?;
@@ -114,7 +116,7 @@ fn helm_refuses_a_bad_invitation_or_value_and_takes_one_saved_on_windows(
     }
     equal(objects(world, "north")?, before)?;
 
-    let clean = invitation(world, "north.invitation")?.render();
+    let clean = Invitation::read(world, "north.invitation")?.text;
     write(world, "windows", &format!("\u{feff}{}", clean.replace('\n', "\r\n")))?;
     let render = |file| world.helm_chart("north", "template", file, "");
     equal(render("windows")?, render("north.invitation")?)

@@ -3,11 +3,10 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::Result;
-use tombolo_api::invitation::Invitation;
 use tombolo_lab::{Run, in_parallel};
 use tombolo_scenarios::{Set, contains, equal, refused};
 
-use crate::{scenarios, world::World};
+use crate::{invitation::Invitation, scenarios, world::World};
 
 scenarios![
     an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more,
@@ -16,19 +15,15 @@ scenarios![
     setting_up_the_broker_again_changes_only_what_is_given,
 ];
 
-pub fn invitation(world: &World, file: &str) -> Result<Invitation> {
-    Ok(Invitation::parse(&fs::read(world.lab.dir().join(file))?)?)
-}
-
 fn as_member(world: &World, invitation: &Invitation, words: &str) -> Result<String> {
     let mut kubectl = world.lab.command("kubectl");
     kubectl.args([
         "--kubeconfig=/dev/null",
         "--insecure-skip-tls-verify",
         "--server",
-        &invitation.broker,
+        invitation.field("broker")?,
     ]);
-    kubectl.args(["--token", &invitation.token.0]).args(words.split_whitespace()).run()
+    kubectl.args(["--token", invitation.field("token")?]).args(words.split_whitespace()).run()
 }
 
 fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
@@ -36,7 +31,7 @@ fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
 ) -> Result<()> {
     let mode = fs::metadata(world.lab.dir().join("east.invitation"))?.permissions().mode();
     equal(mode & 0o777, 0o600)?;
-    let east = invitation(world, "east.invitation")?;
+    let east = Invitation::read(world, "east.invitation")?;
     let can = |action: &str| as_member(world, &east, &format!("auth can-i {action}"));
     for allowed in ["list advertisements -A", "create advertisements -n tombolo-member-east"] {
         equal(can(allowed)?, "yes\n")?;
@@ -58,7 +53,7 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
     let ranges =
         || Ok::<_, anyhow::Error>(world.json("hub", "get membership spare")?["spec"].clone());
     world.invite("spare")?;
-    let (old, old_ranges) = (invitation(world, "spare.invitation")?, ranges()?);
+    let (old, old_ranges) = (Invitation::read(world, "spare.invitation")?, ranges()?);
     contains(&world.invite("spare")?, "spare.invitation is still valid")?;
     // Using the token puts it in the API server's cache, where it outlives its account.
     as_member(world, &old, "get memberships")?;
@@ -68,7 +63,7 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
         as_member(world, &old, "get --raw /apis/tombolo.dev/v1alpha1/memberships").is_err(),
         "the old token works"
     );
-    let new = invitation(world, "spare.invitation")?;
+    let new = Invitation::read(world, "spare.invitation")?;
     as_member(world, &new, "get memberships")?;
     equal(ranges()?, old_ranges)?;
 

@@ -48,6 +48,17 @@ fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
         equal(guest.sh("wg show all transfer | awk '$3 > 1000000 && $4 > 1000000' | wc -l")?, "2\n")
     })?;
 
+    let key = || guest.sh("wg show tombolo-wg0 public-key");
+    let old_key = key()?;
+    world.helm_chart(
+        "east",
+        "upgrade",
+        "east.invitation",
+        "--reuse-values --set gateway.keyGeneration=7",
+    )?;
+    eventually("a new key", || equal(key()? != old_key, true))?;
+    traffic::flows_between(&east, &west)?;
+
     // The kernel's tunnels outlive the daemon, and a new one adopts them as they are.
     let devices = || guest.sh("ip -o link show type wireguard | cut -d: -f1,2; wg show all peers");
     let before = devices()?;

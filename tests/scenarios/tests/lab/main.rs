@@ -7,6 +7,7 @@ mod conformance;
 mod coredns;
 mod exports;
 mod failover;
+mod invitation;
 mod karmada;
 mod kernel_wireguard;
 mod leaving;
@@ -46,14 +47,15 @@ use scenarios;
 static WORLD: Mutex<Option<World>> = Mutex::new(None);
 
 fn main() -> ExitCode {
+    // Neighbours need the same members, where that can be arranged.
     let modules = [
         broker::SCENARIOS,
         bad_input::SCENARIOS,
         network::SCENARIOS,
-        traps::SCENARIOS,
         kernel_wireguard::SCENARIOS,
         repair::SCENARIOS,
         probes::SCENARIOS,
+        traps::SCENARIOS,
         failover::SCENARIOS,
         conformance::SCENARIOS,
         outages::SCENARIOS,

@@ -8,6 +8,7 @@ use tombolo_scenarios::{
 };
 
 use crate::{
+    invitation::Invitation,
     scenarios,
     world::{WIREGUARD, World},
 };
@@ -148,9 +149,8 @@ fn the_membership_survives_a_restart_of_everything_and_the_invitations_end(
     world.pair(WIREGUARD)?;
     let advertised = || world.kubectl("hub", "get advertisements -A -o jsonpath={..spec}");
     let before = advertised()?;
-    let mut expired = crate::broker::invitation(world, "west.invitation")?;
-    expired.expires = "2020-01-01T00:00:00Z".parse()?;
-    std::fs::write(world.lab.dir().join("west-expired"), expired.render())?;
+    let expired = Invitation::read(world, "west.invitation")?.expired(world)?;
+    std::fs::write(world.lab.dir().join("west-expired"), expired)?;
     world.helm_chart("west", "upgrade", "west-expired", "")?;
 
     let clusters = ["east", "west", "hub"].map(|name| world.cluster(name));

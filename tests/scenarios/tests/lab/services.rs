@@ -13,6 +13,7 @@ use tombolo_scenarios::{
 
 use crate::{
     exports::{self, PAIR, without_affinity},
+    invitation::Invitation,
     scenarios,
     world::World,
 };
@@ -62,7 +63,7 @@ fn the_clusterset_ip_balances_over_all_exporters_and_outlives_its_service(
     eventually("the Service to be back", || equal(world.cluster_ip("east", derived)?, address))?;
     exports::reaches(&client, (address, 42), &PAIR)?;
 
-    let set = crate::broker::invitation(world, "east.invitation")?.cluster_set;
+    let set = Invitation::read(world, "east.invitation")?.field("clusterSet")?.to_owned();
     equal(world.kubectl("east", "get clusterproperty cluster.clusterset.k8s.io clusterset.k8s.io -o jsonpath={..spec.value}")?, format!("east {set}"))
 }
 
