@@ -52,6 +52,18 @@ pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
         None => None,
     };
     let mut release = Release::of_broker(target, &client).await?;
+    // Helm would refuse to take over a broker that came from rendered manifests.
+    if let Some(memory) = &memory
+        && !release.exists()?
+        && let Ok(broker) = Broker::find(&client).await
+    {
+        ensure!(
+            broker.cluster_set == memory.cluster_set,
+            "Helm did not install this broker: give its chart the value clusterSet={}, apply it, and run this again",
+            memory.cluster_set
+        );
+        return memory.restore(&client).await;
+    }
     release.keep_values()?;
     let given = [
         ("url", args.url),

@@ -112,6 +112,7 @@ async fn prepare<'a>(
         && let Some(old) = invitation_in(path, member)?
         && !args.replace
         && (&old.cluster_set, &old.broker) == (&broker.cluster_set, &address.url)
+        && old.certificate_authority == address.certificate_authority
         && old.expires > Timestamp::now() + SHORTEST_LIFE / 2
         && grant::is_current(client, &old).await?
     {

@@ -81,11 +81,11 @@ impl Memory {
         Ok(Self { cluster_set: own.cluster_set, missing })
     }
 
-    pub async fn restore(self, broker: &Client) -> Result<()> {
+    pub async fn restore(&self, broker: &Client) -> Result<()> {
         for (name, spec) in &self.missing {
             create(broker, &Membership::new(name, spec.clone())).await?;
         }
-        let names = Vec::from_iter(self.missing.into_keys()).join(" ");
+        let names = Vec::from_iter(self.missing.keys().cloned()).join(" ");
         say(&match names.is_empty() {
             true => "The broker already has every member that this one knows.".to_owned(),
             false => format!(

@@ -2,7 +2,8 @@
 
 use tombolo_api::{
     condition::{Verdict, reason},
-    local::LocalGateway,
+    local::{GatewayNodeStatus, LocalGateway},
+    names::GATEWAY_LABEL,
 };
 
 use crate::vigil::{self, Vigil};
@@ -24,7 +25,7 @@ pub fn advance(
     let Some(turn) =
         busy.or_else(|| gateways.iter().position(|gateway| gateway.key_generation != wanted))
     else {
-        return Verdict::good("Current", "");
+        return conclusion(gateways, wanted, vigil);
     };
     let obstacle = match broker_answers {
         true => uncovered(&gateways[turn], gateways, vigil)
@@ -40,6 +41,22 @@ pub fn advance(
     })
 }
 
+/// Other members trust a silent gateway's last keys for as long as it has a slot.
+fn conclusion(gateways: &[LocalGateway], wanted: u32, vigil: &Vigil) -> Verdict {
+    let is_old = |report: &GatewayNodeStatus| {
+        !report.public_keys.is_empty() && report.key_generation != wanted
+    };
+    match gateways.iter().find(|gateway| vigil.last_report(&gateway.node).is_some_and(is_old)) {
+        None => Verdict::good("Current", ""),
+        Some(LocalGateway { node, .. }) => Verdict::bad(
+            "Silent",
+            format!(
+                "gateway {node} does not report, and its old keys are still trusted: start it, or label its node {GATEWAY_LABEL}=false"
+            ),
+        ),
+    }
+}
+
 /// A member that would lose a tunnel without `gateway`. A sole gateway has nobody to wait for.
 fn uncovered<'a>(
     gateway: &LocalGateway,
@@ -48,8 +65,7 @@ fn uncovered<'a>(
 ) -> Option<&'a str> {
     let others = all.iter().filter(|other| other.node != gateway.node);
     let others: Vec<_> = others.filter_map(|other| vigil.fresh_report(&other.node)).collect();
-    let mut needed =
-        vigil::tunnels(vigil.fresh_report(&gateway.node).filter(|_| !others.is_empty())?);
+    let mut needed = vigil::tunnels(vigil.fresh_report(&gateway.node).filter(|_| all.len() > 1)?);
     for other in others.iter().filter(|other| vigil::state(other) == Some(reason::READY)) {
         needed = &needed - &vigil::tunnels(other);
     }
@@ -88,6 +104,29 @@ mod tests {
         assert_eq!(assigned_next(&[(1, 1, &["west"]), (0, 0, both)], true), [1, 0]);
         assert_eq!(assigned_next(&[(1, 1, both), (0, 0, both)], true), [1, 1]);
         assert_eq!(assigned_next(&[(1, 1, both), (1, 1, both)], true), [1, 1]);
+    }
+
+    #[test]
+    fn a_silent_gateway_neither_covers_for_another_nor_counts_as_done() {
+        for (assigned, expected) in
+            [(0, "east-1 keeps its old keys"), (1, "east-2 does not report")]
+        {
+            let (mut gateways, mut vigil) = (on_node(1).cluster.gateways, Vigil::default());
+            gateways.iter_mut().for_each(|gateway| gateway.key_generation = assigned);
+            for second in [0, 30] {
+                let mut reports =
+                    ["east-1", "east-2"].map(|node| (node.to_owned(), report("Ready", &["west"])));
+                (reports[0].1.driver, reports[0].1.key_generation) = (second.to_string(), assigned);
+                vigil.observe(
+                    reports.into(),
+                    Duration::from_secs(60),
+                    true,
+                    Duration::from_secs(second),
+                );
+            }
+            let verdict = advance(&mut gateways, 1, &vigil, true);
+            assert!(!verdict.holds && verdict.message.contains(expected), "{verdict}");
+        }
     }
 
     #[test]

@@ -120,6 +120,10 @@ impl Vigil {
         reports.into_iter().flat_map(members).collect()
     }
 
+    pub fn last_report(&self, node: &str) -> Option<&GatewayNodeStatus> {
+        self.watched.get(node).map(|watched| &watched.report)
+    }
+
     pub fn fresh_report(&self, node: &str) -> Option<&GatewayNodeStatus> {
         let watched = self.watched.get(node)?;
         (self.now < watched.heard_at + SILENCE).then_some(&watched.report)

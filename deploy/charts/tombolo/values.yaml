@@ -27,7 +27,7 @@ hashOnPorts: false
 
 # How soon a dead path is noticed: after `misses` probes in a row have gone missing.
 probes:
-  # Between clusters. Of two, the one with the longer interval sets the pace.
+  # Between clusters, from 10 to 10000. Of two, the one with the longer interval sets the pace.
   intervalMillis: 100
   # From each node to this cluster's gateways.
   nodeIntervalMillis: 100

@@ -1,5 +1,5 @@
 //! How soon deleted kernel state is back and a dead cluster's backends are gone, and what idle
-//! probes cost. An argument sets the number of trials.
+//! probes cost. An argument sets the number of trials, and leaves the last out.
 
 use std::{
     thread,
@@ -14,7 +14,7 @@ use tombolo_scenarios::{
 fn main() -> Result<()> {
     let set = Set::joined(&[("east", 3), ("west", 3)], "--set probes.longestHoldSeconds=0")?;
     let (client, server) = (set.pod("east", 3)?, set.pod("west", 3)?);
-    for interval in [5000, 100] {
+    for interval in [5000, 100].into_iter().filter(|_| trials(0) == 0) {
         set.join("east", &format!("--set probes.intervalMillis={interval}"))?;
         idle_bytes(&set, interval)?;
     }

@@ -83,8 +83,9 @@ impl Monitor {
             let ours = output.lines().filter(|line| {
                 ["tombolo", "table 710", "lookup 710"].iter().any(|word| line.contains(word))
             });
-            // The kernel keeps and collects IPv6 multicast entries by itself.
-            let ours = ours.filter(|line| !line.contains("ff02::"));
+            // The kernel keeps IPv6 multicast neighbours by itself, and collects failed ones long after.
+            let is_collected = |line: &str| line.starts_with("Deleted") && line.contains(" FAILED");
+            let ours = ours.filter(|line| !line.contains("ff02::") && !is_collected(line));
             changes.extend(ours.map(|line| format!("{}: {line}\n", node.name())));
         }
         Ok(changes)

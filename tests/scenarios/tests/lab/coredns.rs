@@ -109,6 +109,16 @@ fn fault_22_for_a_renamed_config_map_the_status_gives_a_block_that_works(
     let (own, _restore) = prepare(world)?;
     set_corefile(world, "renamed", &own)?;
     mount(world, "renamed")?;
+    // While the old pod answers, the controller sees no need to look again soon.
+    eventually("the old pod to go", || {
+        equal(
+            world
+                .kubectl("north", "-n kube-system get pods -l k8s-app=kube-dns -o name")?
+                .lines()
+                .count(),
+            1,
+        )
+    })?;
     world.kubectl("north", "-n kube-system delete configmap coredns")?;
     world.status_says("north", "! no CoreDNS ConfigMap has a name that Tombolo knows")?;
     world.status_says("north", "restart it:\n")?;

@@ -81,6 +81,7 @@ fn members_outlast_a_new_authority_and_the_total_loss_of_the_broker(world: &Worl
 
     world.lab.replace_authority("hub")?;
     world.status_says("east", "Its certificate is not trusted. If its authority or name has changed, write a new invitation")?;
+    refused(world.invite("east"), "give --replace")?;
     world.cluster("hub").wipe_etcd()?;
     world.tombolo("hub", "broker init")?;
     eventually("the CRDs", || world.invite("west"))?;
@@ -93,6 +94,13 @@ fn members_outlast_a_new_authority_and_the_total_loss_of_the_broker(world: &Worl
     world.tombolo("hub", "revoke west --yes")?;
 
     world.tombolo("hub", "broker init --recover-from east")?;
+    let releases = world.kubectl("hub", "-n tombolo-broker get secrets -l owner=helm -o json")?;
+    // Without a release, as from rendered manifests, it only restores the Memberships.
+    world.kubectl("hub", "-n tombolo-broker delete secrets -l owner=helm")?;
+    world.kubectl("hub", "delete membership north")?;
+    contains(&world.tombolo("hub", "broker init --recover-from east")?, "`tombolo invite north`")?;
+    equal(world.kubectl("hub", "-n tombolo-broker get secrets -o name")?, "")?;
+    world.cluster("hub").apply(&releases)?;
     eventually("west's namespace to go", || world.invite("east west north"))?;
     world.join("east", "")?;
     world.status_says("east", "! the broker has forgotten west")?;

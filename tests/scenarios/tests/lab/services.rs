@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tombolo_lab::{Run, tools};
+use tombolo_lab::{Host, Run, tools};
 use tombolo_scenarios::{
     contains,
     dns::{self, RecordType},
@@ -121,11 +121,24 @@ fn of_five_thousand_endpoints_one_change_rewrites_one_slice(world: &World) -> Re
     world.members_with_dns(&PAIR)?;
     let (service, west) = (world.service("large"), world.cluster("west"));
     world.helm_chart("west", "upgrade", "west.invitation", "--set podCIDRs={10.2.0.0/16}")?;
+    // One kube-proxy is proof enough, and six would take the machine for a minute.
+    let pause = |node: &Host| {
+        stage::script(
+            node,
+            "kill -STOP $(cat /run/kube-proxy.pid)",
+            "kill -CONT $(cat /run/kube-proxy.pid)",
+        )
+    };
+    let _paused = west
+        .nodes()
+        .iter()
+        .chain(&world.cluster("east").nodes()[..2])
+        .map(pause)
+        .collect::<Result<Vec<_>>>()?;
     let _restore = stage::until_dropped(|| {
-        world.kubectl(
-            "west",
-            "delete endpointslices -l kubernetes.io/service-name=large --wait=false",
-        )?;
+        let slices = format!("{}?labelSelector=kubernetes.io/service-name=large", objects::SLICES);
+        world.kubectl("west", &format!("delete --raw {slices}"))?;
+        eventually("the slices to go", || equal(service.slices("east")?.len(), 0))?;
         world.helm_chart("west", "upgrade", "west.invitation", "").map(drop)
     });
     let addresses = |number: u8| (1..=100).map(move |last| format!("10.2.{}.{last}", 100 + number));
