@@ -18,6 +18,9 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
     let (transit, address) = (inputs.transit, inputs.node.address);
     let port = inputs.cluster.network.ports.nodes;
     let own = set(own_addresses(inputs));
+    let peers = inputs.peers.values().flat_map(|peer| &peer.transit_ranges);
+    let nodes = peers.chain(&inputs.cluster.transit_ranges).copied().chain([transit.into()]);
+    let nodes = set(Range::union(nodes.filter(|range| range.is_ipv4())));
     format!(
         r#"
 chain outer-in {{
@@ -46,6 +49,8 @@ chain input {{
 chain forward {{
     type filter hook forward priority mangle
     iifname "{NODE_DEVICE}" oifname "{NODE_DEVICE}" drop
+    # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
+    iifname "{DEVICE_PREFIX}*" ip saddr {nodes} tcp flags & syn == 0 ct state new drop
     oifname "{DEVICE_PREFIX}*" tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu
 }}
 chain keep-source {{

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tombolo_scenarios::{
     equal, eventually,
+    flows::Flows,
     kernel::{self, Monitor},
     traffic,
 };
@@ -16,6 +17,7 @@ use crate::{
 
 scenarios![
     deleted_kernel_state_comes_back,
+    a_gateway_without_its_firewall_rules_resets_no_connection,
     a_gateway_that_boots_before_its_cni_and_without_its_keys_carries_traffic,
     a_converged_set_writes_only_leases_and_a_slow_status,
 ];
@@ -31,6 +33,17 @@ fn deleted_kernel_state_comes_back(world: &World) -> Result<()> {
     }
     world.all_paths_in_use(&east, &west)?;
     traffic::flows_between(&east, &west)
+}
+
+fn a_gateway_without_its_firewall_rules_resets_no_connection(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    world.all_paths_in_use(&east, &west)?;
+    let flows = Flows::start(&east, &west)?;
+    // Again and again, so that the repairs cannot be in time.
+    let damage = "for round in $(seq 30); do nft delete table inet tombolo || :; nft delete table inet tombolo-gateway || :; done";
+    world.cluster("west").node(2).sh(damage)?;
+    ensure!(flows.all_pass()?.lost > 0, "the damage touched no flow");
+    Ok(())
 }
 
 fn a_gateway_that_boots_before_its_cni_and_without_its_keys_carries_traffic(
