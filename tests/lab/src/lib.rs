@@ -33,7 +33,7 @@ pub use crate::kept::KeptLab;
 pub use crate::lab::Lab;
 pub use crate::network::Network;
 pub use crate::process::Process;
-pub use crate::spec::{ClusterSpec, ProxyMode};
+pub use crate::spec::{ClusterSpec, Cni, ProxyMode};
 pub use crate::wait::{in_parallel, trace, wait_for};
 
 /// How long the lab waits for any one thing. A busy machine must not fail a test.

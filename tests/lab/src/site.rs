@@ -1,6 +1,6 @@
 //! The wires: a WAN, and for each cluster a router and a LAN.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
 
@@ -10,10 +10,12 @@ use crate::folder::Folder;
 use crate::network::{cable, create_namespace};
 
 /// The Nth site has the LAN 172.18.N.0/24 and the uplink 172.19.N.0/24.
+/// With IPv6, it also has fd18:N::/64 and fd19:N::/64.
 #[derive(Debug)]
 pub(crate) struct Site {
     number: u8,
     router: Host,
+    ipv6: bool,
 }
 
 pub(crate) const WORKSTATION: &str = "workstation";
@@ -29,9 +31,12 @@ pub(crate) fn create_wan(folder: &Folder) -> Result<(Host, Host)> {
 }
 
 impl Site {
-    pub fn create(folder: &Folder, wan: &Host, name: &str, number: u8) -> Result<Self> {
+    pub fn create(folder: &Folder, wan: &Host, name: &str, number: u8, ipv6: bool) -> Result<Self> {
         let router = folder.host(&format!("{name}-router")).with_address(lan(number, 1));
         create_router(&router)?;
+        if ipv6 {
+            [wan, &router].into_iter().try_for_each(forward_ipv6)?;
+        }
         connect_to_wan(wan, number, &format!("to-{name}"), &router, "wan0")?;
         wan.ip(&format!("route add {}/24 via {}", lan(number, 0), uplink(number, 2)))?;
         let address = router.address();
@@ -40,8 +45,23 @@ impl Site {
             mac(address)
         ))?;
         // A switch does not show its frames to the firewall.
-        sysctl(&router, &["net.bridge.bridge-nf-call-iptables=0"])?;
-        Ok(Self { number, router })
+        sysctl(
+            &router,
+            &["net.bridge.bridge-nf-call-iptables=0", "net.bridge.bridge-nf-call-ip6tables=0"],
+        )?;
+        if ipv6 {
+            let (far, near) = (to_ipv6(uplink(number, 1)), to_ipv6(uplink(number, 2)));
+            wan.ip(&format!(
+                "address add {far}/64 dev to-{name} nodad\nroute add {}/64 via {near}",
+                to_ipv6(lan(number, 0))
+            ))?;
+            router.ip(&format!(
+                "address add {}/64 dev lan0 nodad\n{}",
+                to_ipv6(address),
+                ipv6_setup("wan0", near, far)
+            ))?;
+        }
+        Ok(Self { number, router, ipv6 })
     }
 
     pub fn router(&self) -> &Host {
@@ -52,13 +72,26 @@ impl Site {
         lan(self.number, last_byte)
     }
 
+    /// A machine's addresses on the LAN, IPv4 first.
+    pub fn addresses(&self, host: &Host) -> Vec<IpAddr> {
+        let ipv6 = self.ipv6.then(|| to_ipv6(host.address()).into());
+        [host.address().into()].into_iter().chain(ipv6).collect()
+    }
+
     /// Makes the host's namespace and cables it to the LAN.
     pub fn plug_in(&self, host: &Host) -> Result<()> {
         let port = port(host.address());
         create_router(host)?;
+        if self.ipv6 {
+            forward_ipv6(host)?;
+        }
         cable(&self.router, &port, host, "eth0")?;
         self.router.ip(&format!("link set {port} master lan0"))?;
-        host.ip(&self.eth0_setup(host.address()))
+        host.ip(&self.eth0_setup(host.address()))?;
+        if self.ipv6 {
+            host.ip(&ipv6_setup("eth0", to_ipv6(host.address()), to_ipv6(self.router.address())))?;
+        }
+        Ok(())
     }
 
     pub fn unplug(&self, host: &Host) -> Result<()> {
@@ -100,6 +133,15 @@ fn create_router(host: &Host) -> Result<()> {
     sysctl(host, &["net.ipv4.ip_forward=1"])
 }
 
+/// Devices made after this skip duplicate address detection, which would mute them for a second or two.
+fn forward_ipv6(host: &Host) -> Result<()> {
+    sysctl(host, &["net.ipv6.conf.all.forwarding=1", "net.ipv6.conf.default.accept_dad=0"])
+}
+
+fn ipv6_setup(device: &str, address: Ipv6Addr, gateway: Ipv6Addr) -> String {
+    format!("address add {address}/64 dev {device} nodad\nroute add ::/0 via {gateway}")
+}
+
 fn connect_to_wan(
     wan: &Host,
     number: u8,
@@ -113,12 +155,19 @@ fn connect_to_wan(
     host.ip(&format!("address add {address}/24 dev {device}\nroute add default via {wan_address}"))
 }
 
-fn lan(site: u8, last_byte: u8) -> Ipv4Addr {
+pub(crate) fn lan(site: u8, last_byte: u8) -> Ipv4Addr {
     Ipv4Addr::new(172, 18, site, last_byte)
 }
 
 fn uplink(site: u8, last_byte: u8) -> Ipv4Addr {
     Ipv4Addr::new(172, 19, site, last_byte)
+}
+
+/// Keeps the decimal digits: 172.18.2.11 becomes fd18:2::11.
+fn to_ipv6(address: Ipv4Addr) -> Ipv6Addr {
+    let digits = |byte: u16| byte / 100 * 0x100 + byte / 10 % 10 * 0x10 + byte % 10;
+    let [_, kind, site, host] = address.octets().map(|byte| digits(byte.into()));
+    Ipv6Addr::new(0xfd00 + kind, site, 0, 0, 0, 0, 0, host)
 }
 
 /// The router's end of the cable to this address.

@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::Cluster;
+use super::ranges::{commas, node_prefix};
+use crate::Cni;
 
 pub(super) const API_SERVER: &str = "kube-apiserver";
 const API_CLIENTS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
@@ -85,13 +87,9 @@ impl Cluster {
     }
 
     fn add_control_plane_services(&self) -> Result<()> {
-        let add = |name, flags: String| {
-            self.control_plane.add_service(name, self.pki.dir(), &format!("{name} {flags}"))
-        };
-        let (name, address) = (self.name(), self.control_plane.host().address());
-        let (pods, services, node_prefix) =
-            (self.ranges.pods, self.ranges.services, self.ranges.node_prefix());
-        let version = if self.spec.service_cidr_api { "" } else { "--emulated-version=1.32" };
+        let add = |name, flags: String| self.add_control_plane_service(name, &flags);
+        let (address, version) = (self.control_plane.host().address(), self.version_flag());
+        let services = commas(&self.ranges.services);
 
         add(
             "etcd",
@@ -113,22 +111,42 @@ impl Cluster {
                  --kubelet-certificate-authority=ca.crt --kubelet-preferred-address-types=InternalIP"
             ),
         )?;
-        add(
-            "kube-controller-manager",
-            format!(
-                "{version} --kubeconfig=kube-controller-manager.conf --leader-elect=false --secure-port=0 \
-                 --kube-api-qps=200 --kube-api-burst=400 --cluster-name={name} \
-                 --use-service-account-credentials --service-account-private-key-file=tokens.key \
-                 --root-ca-file=ca.crt --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
-                 --allocate-node-cidrs --cluster-cidr={pods} --node-cidr-mask-size={node_prefix} \
-                 --service-cluster-ip-range={services} --flex-volume-plugin-dir=/var/lib/flexvolume"
-            ),
-        )?;
+        self.add_controller_manager(self.spec.cni != Cni::Aws)?;
         add(
             "kube-scheduler",
             format!(
                 "{version} --kubeconfig=kube-scheduler.conf --leader-elect=false --secure-port=0"
             ),
         )
+    }
+
+    /// Sets the flags for the controller manager's next start.
+    pub(super) fn add_controller_manager(&self, node_ipam: bool) -> Result<()> {
+        let (name, version, pods) = (self.name(), self.version_flag(), &self.ranges.pods);
+        let services = commas(&self.ranges.services);
+        let mut flags = format!(
+            "{version} --kubeconfig=kube-controller-manager.conf --leader-elect=false --secure-port=0 \
+             --kube-api-qps=200 --kube-api-burst=400 --cluster-name={name} \
+             --use-service-account-credentials --service-account-private-key-file=tokens.key \
+             --root-ca-file=ca.crt --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key \
+             --service-cluster-ip-range={services} --flex-volume-plugin-dir=/var/lib/flexvolume"
+        );
+        if node_ipam {
+            // The size for IPv6 is /64 by default.
+            flags += &format!(
+                " --allocate-node-cidrs --cluster-cidr={} --node-cidr-mask-size-ipv4={}",
+                commas(pods),
+                node_prefix(pods[0])
+            );
+        }
+        self.add_control_plane_service("kube-controller-manager", &flags)
+    }
+
+    fn add_control_plane_service(&self, name: &str, flags: &str) -> Result<()> {
+        self.control_plane.add_service(name, self.pki.dir(), &format!("{name} {flags}"))
+    }
+
+    fn version_flag(&self) -> &'static str {
+        if self.spec.service_cidr_api { "" } else { "--emulated-version=1.32" }
     }
 }

@@ -21,7 +21,7 @@ impl Cluster {
         self.start_pod_network(node)
     }
 
-    /// Sets up flannel's device, routes and rules.
+    /// Sets up the CNI's devices, routes and rules.
     pub fn start_pod_network(&self, node: usize) -> Result<()> {
         self.set_up_pod_network(&self.find_node(node)?)
     }

@@ -1,15 +1,16 @@
 //! One Kubernetes cluster and its site.
 
+mod cni;
 mod containers;
 mod control_plane;
 mod faults;
-mod flannel;
 mod guest;
 mod node;
 mod node_config;
 pub(crate) mod pki;
 mod pod;
 mod ranges;
+mod share;
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -29,7 +30,7 @@ use crate::command::Run;
 use crate::folder::Folder;
 use crate::machine::Machine;
 use crate::site::Site;
-use crate::{ClusterSpec, Host, PATIENCE, in_parallel, wait, wait_for};
+use crate::{ClusterSpec, Cni, Host, PATIENCE, in_parallel, wait, wait_for};
 
 /// A running cluster. Its nodes are numbered from 1.
 #[derive(Debug)]
@@ -56,12 +57,13 @@ impl Cluster {
         &self.spec.name
     }
 
+    /// The IPv4 range. With [`Cni::Aws`], it is the LAN.
     pub fn pod_range(&self) -> String {
-        self.ranges.pods.to_string()
+        self.ranges.pods[0].to_string()
     }
 
     pub fn service_range(&self) -> String {
-        self.ranges.services.to_string()
+        self.ranges.services[0].to_string()
     }
 
     /// # Panics
@@ -121,12 +123,17 @@ impl Cluster {
         wan: &Host,
     ) -> Result<Self> {
         let cluster = Self::lay_out(spec, number, folder, wan)?;
-        let nodes = (0..spec.nodes).map(|_| cluster.plan_node(&[])).collect::<Result<Vec<_>>>()?;
+        let nodes = (0..spec.nodes)
+            .map(|_| cluster.plan_node(Vec::new(), None))
+            .collect::<Result<Vec<_>>>()?;
         thread::scope(|scope| {
             let control_plane = scope.spawn(|| cluster.start_control_plane());
             in_parallel(&nodes, |node| cluster.create_node(node))?;
             wait::join(control_plane)
         })?;
+        if spec.cni == Cni::Calico {
+            cluster.install_calico()?;
+        }
         if !nodes.is_empty() {
             cluster.register_nodes(&nodes)?;
             let dns_address = cluster.ranges.dns_address().to_string();
@@ -147,7 +154,7 @@ impl Cluster {
     fn lay_out(spec: &ClusterSpec, number: u8, folder: &Folder, wan: &Host) -> Result<Self> {
         let name = &spec.name;
         let ranges = Ranges::new(spec, number)?;
-        let site = Site::create(folder, wan, name, number)?;
+        let site = Site::create(folder, wan, name, number, spec.dual_stack.is_some())?;
         let address = site.lan_address(CONTROL_PLANE_BYTE);
         let control_plane = Machine::new(folder, &format!("{name}-cp"), address);
         let pki = Pki::create(folder.path().join("pki").join(name), name, address)?;

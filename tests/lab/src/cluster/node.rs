@@ -4,19 +4,21 @@ use std::collections::BTreeSet;
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use ipnetwork::Ipv4Network;
+use ipnetwork::IpNetwork;
 use serde_json::json;
 
-use super::{CONTROL_PLANE_BYTE, Cluster, MAX_NODES, flannel};
+use super::share::Share;
+use super::{CONTROL_PLANE_BYTE, Cluster, MAX_NODES, ranges};
 use crate::machine::Machine;
 use crate::site::sysctl;
-use crate::{Host, images};
+use crate::{Cni, Host, images};
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {
     pub number: usize,
     pub machine: Machine,
-    pub subnet: Ipv4Network,
+    /// IPv4 comes first.
+    pub shares: Vec<Share>,
 }
 
 #[derive(Debug, Default)]
@@ -39,11 +41,29 @@ impl Node {
 impl Cluster {
     /// Adds a node with the next number, and waits until it is ready.
     pub fn add_node(&self) -> Result<Host> {
+        self.join_node(None)
+    }
+
+    /// Adds a node with this IPv4 `spec.podCIDR`, which may lie outside the cluster's pod range.
+    pub fn add_node_with_subnet(&self, subnet: &str) -> Result<Host> {
+        ensure!(
+            matches!(self.spec.cni, Cni::Flannel | Cni::Native),
+            "{:?} ignores a node's subnet: use Flannel or Native",
+            self.spec.cni
+        );
+        self.join_node(Some(ranges::parse_ipv4(subnet)?))
+    }
+
+    fn join_node(&self, subnet: Option<IpNetwork>) -> Result<Host> {
         // Node objects that are not the lab's, such as a guest's, hold subnets too.
-        let taken = self.kubectl(&["get", "nodes", "-o", "jsonpath={.items[*].spec.podCIDR}"])?;
-        let node = self.plan_node(
-            &taken.split_whitespace().filter_map(|text| text.parse().ok()).collect::<Vec<_>>(),
-        )?;
+        let taken =
+            self.kubectl(&["get", "nodes", "-o", "jsonpath={.items[*].spec.podCIDRs[*]}"])?;
+        let taken = taken.split_whitespace().filter_map(|text| text.parse().ok()).collect();
+        let node = self.plan_node(taken, subnet)?;
+        if subnet.is_some_and(|subnet| !ranges::covers(self.ranges.pods[0], subnet)) {
+            // A running node IPAM only complains of such a node, but one that starts would exit.
+            self.add_controller_manager(false)?;
+        }
         self.create_node(&node)?;
         self.register_nodes(std::slice::from_ref(&node))?;
         self.wait_for_node(&node)?;
@@ -59,11 +79,14 @@ impl Cluster {
         let mut nodes = self.lock_nodes();
         nodes.present.retain(|other| other.number != number);
         for other in nodes.present.iter().filter(|other| nodes.networked.contains(&other.number)) {
-            flannel::remove_peer(other, &node)?;
+            self.remove_peer(other, &node)?;
         }
         drop(nodes);
         let name = node.host().name();
         self.kubectl(&["delete", "node", name, "--ignore-not-found"])?;
+        if self.spec.cni == Cni::Calico {
+            self.release_blocks(&node)?;
+        }
         // Kubernetes would do the same, but only after a minute.
         let on_node = format!("--field-selector=spec.nodeName={name}");
         self.kubectl(&["delete", "pods", "--all-namespaces", &on_node, "--force", "--wait=false"])
@@ -79,22 +102,22 @@ impl Cluster {
         node.with_context(|| format!("{} has no node {number}", self.name()))
     }
 
-    /// Gives a new node its number, address and pod subnet.
-    pub(super) fn plan_node(&self, taken: &[Ipv4Network]) -> Result<Node> {
+    /// Gives a new node its number, address and pod subnets.
+    pub(super) fn plan_node(
+        &self,
+        mut taken: Vec<IpNetwork>,
+        subnet: Option<IpNetwork>,
+    ) -> Result<Node> {
         let mut nodes = self.lock_nodes();
         let number = nodes.last_number + 1;
         ensure!(number <= MAX_NODES, "a cluster has room for {MAX_NODES} nodes");
-        let is_free = |subnet: &_| {
-            !taken.contains(subnet) && nodes.present.iter().all(|node| node.subnet != *subnet)
-        };
-        let subnet = self
-            .ranges
-            .node_subnets()
-            .find(is_free)
-            .context("the pod range has no room for another node")?;
+        taken
+            .extend(nodes.present.iter().flat_map(|node| &node.shares).map(|share| share.pod_cidr));
         let address = self.site.lan_address(CONTROL_PLANE_BYTE + u8::try_from(number)?);
         let machine = Machine::new(&self.folder, &format!("{}-{number}", self.name()), address);
-        let node = Node { number, machine, subnet };
+        let shares =
+            self.plan_shares(number, &self.site.addresses(machine.host()), &taken, subnet)?;
+        let node = Node { number, machine, shares };
         nodes.last_number = number;
         nodes.present.push(node.clone());
         Ok(node)
@@ -111,11 +134,11 @@ impl Cluster {
 
     pub(super) fn set_up_pod_network(&self, node: &Node) -> Result<()> {
         let mut nodes = self.lock_nodes();
-        flannel::set_up(node, self.ranges.pods)?;
+        self.set_up_cni(node)?;
         for peer in nodes.present.iter().filter(|peer| peer.number != node.number) {
-            flannel::add_peer(node, peer)?;
+            self.add_peer(node, peer)?;
             if nodes.networked.contains(&peer.number) {
-                flannel::add_peer(peer, node)?;
+                self.add_peer(peer, node)?;
             }
         }
         nodes.networked.insert(node.number);
@@ -129,6 +152,7 @@ impl Cluster {
             host,
             &[
                 "net.bridge.bridge-nf-call-iptables=1",
+                "net.bridge.bridge-nf-call-ip6tables=1",
                 // Hash on addresses, protocol and ports. Policy 1 would reuse a hash that came along the veth.
                 "net.ipv4.fib_multipath_hash_fields=0x37",
                 "net.ipv4.fib_multipath_hash_policy=3",
@@ -146,11 +170,16 @@ impl Cluster {
     /// Makes the Node objects with their subnets already set, then lets the kubelets claim them.
     pub(super) fn register_nodes(&self, nodes: &[Node]) -> Result<()> {
         let object = |node: &Node| {
-            let (name, subnet) = (node.host().name(), node.subnet.to_string());
-            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": {"podCIDR": subnet}})
+            let subnets: Vec<_> =
+                node.shares.iter().map(|share| share.pod_cidr.to_string()).collect();
+            let spec = json!({"podCIDR": subnets.first(), "podCIDRs": subnets});
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.host().name()}, "spec": spec})
         };
         let items: Vec<_> = nodes.iter().map(object).collect();
         self.create(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())?;
+        if self.spec.cni == Cni::Calico {
+            self.claim_blocks(nodes)?;
+        }
         nodes.iter().try_for_each(|node| {
             API_CLIENTS.iter().try_for_each(|service| node.machine.release(service))
         })

@@ -4,29 +4,31 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
 use serde_json::{Value, json};
 
+use super::Cluster;
 use super::node::Node;
-use super::{Cluster, flannel};
+use super::ranges::commas;
 use crate::machine::quote;
 use crate::{ProxyMode, tools};
 
 impl Cluster {
     pub(super) fn configure_node(&self, node: &Node) -> Result<()> {
-        let (machine, name, address) = (&node.machine, node.host().name(), node.host().address());
+        let (machine, name) = (&node.machine, node.host().name());
+        let mut addresses = self.site.addresses(node.host());
         let subject = format!("/O=system:nodes/CN=system:node:{name}");
-        self.pki.issue(name, &subject, Some(&format!("IP:{address},DNS:{name}")))?;
+        let names = commas(addresses.iter().map(|address| format!("IP:{address}")));
+        self.pki.issue(name, &subject, Some(&format!("{names},DNS:{name}")))?;
+        addresses.retain(|address| address.is_ipv6() || !self.spec.ipv6_nodes);
 
         machine.write("etc/containerd/config.toml", &self.containerd_config()?)?;
-        machine.write(
-            "etc/lab/cni/10-flannel.conflist",
-            &flannel::cni_config(node, self.ranges.pods).to_string(),
-        )?;
+        machine.write("etc/lab/cni/10-pods.conflist", &self.cni_config(node).to_string())?;
         machine.write("etc/lab/kubelet.json", &self.kubelet_config(name)?.to_string())?;
-        machine.write("etc/lab/kube-proxy.json", &self.proxy_config().to_string())?;
+        machine.write("etc/lab/kube-proxy.json", &self.proxy_config(node).to_string())?;
 
         let kubelet = format!(
             "unshare --mount --propagation=unchanged {} --config=/etc/lab/kubelet.json --kubeconfig={name}.conf \
-             --node-ip={address} --housekeeping-interval=1m",
-            quote(&self.folder.script("kubelet.sh"))
+             --node-ip={} --housekeeping-interval=1m",
+            quote(&self.folder.script("kubelet.sh")),
+            commas(addresses)
         );
         machine.add_service("containerd", self.pki.dir(), "containerd")?;
         machine.add_service("kubelet", self.pki.dir(), &kubelet)?;
@@ -85,7 +87,7 @@ options = {{ BinaryName = {runc} }}
         }))
     }
 
-    fn proxy_config(&self) -> Value {
+    fn proxy_config(&self, node: &Node) -> Value {
         let mode = match self.spec.proxy {
             ProxyMode::Iptables => "iptables",
             ProxyMode::Nftables => "nftables",
@@ -95,7 +97,7 @@ options = {{ BinaryName = {runc} }}
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": self.pki.dir().join("kube-proxy.conf")},
             "mode": mode,
-            "clusterCIDR": self.pod_range(),
+            "clusterCIDR": commas(node.shares.iter().map(|share| share.range)),
             // The size of the conntrack table is machine-wide.
             "conntrack": {"maxPerCore": 0},
             "oomScoreAdj": 0,

@@ -1,6 +1,6 @@
 //! Pods to send traffic between.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +16,7 @@ use crate::{Host, PATIENCE, wait_for};
 pub struct Pod {
     name: String,
     ip: Ipv4Addr,
+    ipv6: Option<Ipv6Addr>,
     client: Client,
     node: Host,
     container: String,
@@ -31,10 +32,12 @@ printf %s "$GREETING" >/www/index.html
 head -c 8388608 /dev/urandom >/www/big
 cat >/www/cgi-bin/client <<'END'
 #!/bin/sh
-printf 'Content-Type: text/plain\r\n\r\n%s' "$REMOTE_ADDR"
+address=${REMOTE_ADDR#"["}
+address=${address%"]"}
+printf 'Content-Type: text/plain\r\n\r\n%s' "${address#::ffff:}"
 END
 chmod +x /www/cgi-bin/client
-httpd -p 0.0.0.0:80 -h /www
+httpd -p "$LISTEN" -h /www
 touch /tmp/serving
 exec sleep infinity
 "#;
@@ -48,9 +51,14 @@ impl Cluster {
     /// | `/cgi-bin/client` | the client's address |
     /// | `/big` | 8 MiB of random bytes, the pod's file `/www/big` |
     pub fn web_pod(&self, name: &str, node: usize) -> Result<Pod> {
+        // An IPv6 socket serves both families.
+        let listen = if self.spec.dual_stack.is_some() { "[::]:80" } else { "0.0.0.0:80" };
         let container = json!({
             "command": ["sh", "-ec", WEB_SERVER],
-            "env": [{"name": "GREETING", "value": format!("{}/{name}", self.name())}],
+            "env": [
+                {"name": "GREETING", "value": format!("{}/{name}", self.name())},
+                {"name": "LISTEN", "value": listen},
+            ],
             // This delays readiness as a probe would, but costs nothing later and sends no packets.
             "lifecycle": {"postStart": {"exec": {
                 "command": ["sh", "-c", "until [ -e /tmp/serving ]; do sleep 0.02; done"],
@@ -76,11 +84,20 @@ impl Cluster {
                 text(&status["containerStatuses"][0]["containerID"]).replace("containerd://", "");
             // For a while after a reboot, the status still describes the container from before.
             containers::pid(&node, &container)?;
-            let ip = text(&status["podIP"]).parse().context("it has no IPv4 address")?;
+            let ips =
+                || status["podIPs"].as_array().into_iter().flatten().map(|ip| text(&ip["ip"]));
+            let ipv6 = ips().find_map(|ip| ip.parse().ok());
+            let ip = ips().find_map(|ip| ip.parse().ok()).or_else(|| {
+                // With `ipv6_nodes`, Kubernetes does not know the IPv4 address of the node's network.
+                let own = self.nodes().into_iter().find(|host| host.name() == node.name())?;
+                (pod["spec"]["hostNetwork"] == true).then(|| own.address())
+            });
+            let ip = ip.context("it has no IPv4 address")?;
             let network = self.folder.host(&format!("{name}-{container:.12}")).with_address(ip);
             Ok(Pod {
                 name: name.to_owned(),
                 ip,
+                ipv6,
                 client: self.client.clone(),
                 node,
                 container,
@@ -124,6 +141,10 @@ impl Pod {
 
     pub fn ip(&self) -> Ipv4Addr {
         self.ip
+    }
+
+    pub fn ipv6(&self) -> Result<Ipv6Addr> {
+        self.ipv6.with_context(|| format!("pod {} has no IPv6 address: use dual_stack", self.name))
     }
 
     /// Runs a program in the pod with `kubectl exec`, and returns its standard output.
