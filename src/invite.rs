@@ -2,6 +2,7 @@
 
 mod address;
 mod grant;
+pub mod membership;
 
 use std::{
     collections::BTreeSet,
@@ -15,8 +16,9 @@ use jiff::Timestamp;
 use kube::Client;
 use tempfile::NamedTempFile;
 use tombolo_api::{
+    Range,
     invitation::{self, InvalidInvitation, Invitation, Token},
-    names,
+    names, text,
 };
 use tombolo_controller::broker::Credential;
 
@@ -41,6 +43,10 @@ pub struct Args {
     /// The URL at which these clusters reach the broker [default: the broker's own setting]
     #[arg(long, value_parser = broker::parse_url)]
     url: Option<String>,
+    /// Where the member's pods appear to clusters that use the same range. Can be repeated. For a
+    /// member that has joined, it adds a block [default: a /16 of the broker's pool]
+    #[arg(long = "alias", value_name = "RANGE", value_delimiter = ',')]
+    aliases: Vec<Range>,
     /// End the member's credentials, and let whichever cluster has the new file take its name
     #[arg(long)]
     replace: bool,
@@ -64,6 +70,10 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
         args.file.is_none() || members.len() == 1,
         "--file holds one invitation: leave it out, or name one cluster"
     );
+    ensure!(
+        args.aliases.is_empty() || members.len() == 1,
+        "an alias belongs to one cluster: name one"
+    );
     ensure!(args.expires >= SHORTEST_LIFE, "--expires must be 10m or more");
     let client = target.connect().await?;
     let broker = Broker::find(&client).await?;
@@ -71,6 +81,21 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
 
     let mut pending = Vec::new();
     for member in members {
+        if !args.aliases.is_empty() {
+            // Addresses in use change only when the user says --replace.
+            let adds = !args.replace && grant::has_joined(&client, member).await?;
+            membership::check_aliases(&client, member, &args.aliases, broker.pools).await?;
+            let pending_file = if adds {
+                None
+            } else {
+                prepare(member, &args, &client, &broker, &address).await?
+            };
+            let blocks =
+                membership::pin(&client, member, &args.aliases, adds, broker.pools).await?;
+            say(&format!("{member}'s alias blocks are {}.", text::list(blocks)));
+            pending.extend(pending_file);
+            continue;
+        }
         pending.extend(prepare(member, &args, &client, &broker, &address).await?);
     }
     for Pending { member, file } in pending {

@@ -14,6 +14,7 @@ use tombolo_daemon::{Object, api::bounded};
 
 use crate::{
     broker::Broker,
+    invite::membership::take_stock,
     target::Target,
     terminal::{Consent, say},
 };
@@ -42,7 +43,10 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     let namespace = names::member_namespace(&name);
     delete::<ClusterRoleBinding>(&client, &namespace).await?;
     delete::<Namespace>(&client, &namespace).await?;
+    // The ledger must know the addresses first, and then that they are free.
+    take_stock(&client).await?;
     delete::<Membership>(&client, &name).await?;
+    take_stock(&client).await?;
     for mut keeper in keepers(&client, &name).await? {
         // A record that says more than the broker holds tells that member that this was meant.
         keeper

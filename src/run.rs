@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, IsTerminal},
-    net::SocketAddr,
+    net::{Ipv6Addr, SocketAddr, UdpSocket},
 };
 
 use anyhow::Result;
@@ -50,7 +50,7 @@ pub async fn run(role: Role, target: &Target) -> Result<()> {
     match role {
         Role::Controller { daemon, dns_listen, dns_ttl } => {
             let readiness = daemon.start().await?;
-            let dns = dns_listen.map(|address| (address, dns_ttl));
+            let dns = dns_listen.map(|address| (in_both_families(address), dns_ttl));
             tombolo_controller::run(client, daemon.name, dns, StateDir(STATE_DIR.into()), readiness)
                 .await
         }
@@ -69,12 +69,22 @@ impl Daemon {
         let format = tracing_subscriber::fmt::layer().with_ansi(io::stdout().is_terminal());
         tracing_subscriber::registry().with(format).with(ours).init();
         tracing::info!("Tombolo {VERSION} on {}", self.name);
-        Readiness::serve(self.listen).await
+        Readiness::serve(in_both_families(self.listen)).await
     }
 
     async fn on_node(self, client: Client) -> Result<NodeDaemon> {
         let readiness = self.start().await?;
         Ok(NodeDaemon { client, node: self.name, state: StateDir(STATE_DIR.into()), readiness })
+    }
+}
+
+/// A pod's first address, which the kubelet and its Service use, may be IPv6.
+fn in_both_families(address: SocketAddr) -> SocketAddr {
+    let has_ipv6 = || UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    if address.ip().is_unspecified() && has_ipv6() {
+        (Ipv6Addr::UNSPECIFIED, address.port()).into()
+    } else {
+        address
     }
 }
 

@@ -1,15 +1,18 @@
 //! The gateway: it keeps tunnels to other clusters' gateways, probes them, and routes over them.
 
-mod endpoints;
 mod keys;
+mod knocker;
 mod meter;
+mod pathfinder;
 mod prober;
 mod report;
 mod wireguard;
 
 use std::{
+    collections::BTreeSet,
+    net::IpAddr,
     pin::pin,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -20,19 +23,21 @@ use tombolo_api::{
     local::KERNEL_DRIVER,
     settings::Cable,
 };
-use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, StateDir, Wakeup, shutdown};
+use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, StateDir, Wakeup, lock, shutdown};
 use tombolo_host::{Drift, Failures, Host};
 use tombolo_plan::{
     NodeInputs,
-    gateway::{self, LaneFacts},
+    gateway::{self, Lane, LaneFacts},
     host::{HostPlan, Owner},
 };
+use tombolo_probe::{Health, Path};
 use wireguard_control::Backend;
 
 use self::{
-    endpoints::Endpoints,
     keys::Keys,
+    knocker::Knocker,
     meter::Meter,
+    pathfinder::{Own, Pathfinder, Sighting},
     prober::{Findings, Prober},
     report::{StatusWriter, Tunnels},
     wireguard::WireGuard,
@@ -43,7 +48,10 @@ struct Gateway {
     wireguard: WireGuard,
     keys: Option<Keys>,
     prober: Option<Prober>,
-    endpoints: Endpoints,
+    pathfinder: Arc<Mutex<Pathfinder>>,
+    knocker: Option<Knocker>,
+    /// As last applied.
+    facts: LaneFacts,
     meter: Arc<Meter>,
     status: StatusWriter,
     is_stopping: bool,
@@ -70,7 +78,11 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
         wireguard: WireGuard::default(),
         keys: None,
         prober: None,
-        endpoints: Endpoints::new(daemon.state.recall(ENDPOINTS_FILE).unwrap_or_default()),
+        pathfinder: Arc::new(Mutex::new(Pathfinder::new(
+            daemon.state.recall(ENDPOINTS_FILE).unwrap_or_default(),
+        ))),
+        knocker: None,
+        facts: LaneFacts::default(),
         meter: Arc::default(),
         status: StatusWriter::start(&daemon),
         is_stopping: false,
@@ -97,14 +109,18 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
             true => Verdict::bad(reason::PENDING, "waiting for the tunnels"),
             false => verdict.clone(),
         });
-        if verdict.reason != reason::PENDING && gateway.status.is_due(&verdict, &findings) {
+        if verdict.reason != reason::PENDING
+            && gateway.status.is_due(&verdict, &findings, &gateway.facts)
+        {
             let tunnels = gateway.tunnels().await;
-            gateway.status.write(verdict, findings, tunnels);
+            gateway.status.write(verdict, findings, &gateway.facts, tunnels);
         }
+        // The other end may move a relayed lane, which only looking shows.
+        let may_move = !gateway.facts.relayed.is_empty() || !gateway.facts.shunned.is_empty();
         tokio::select! {
             () = wakeup.notified() => {}
             () = drift.suspected(&mut gateway.host) => {}
-            () = sleep(RETRY), if !settled => {}
+            () = sleep(RETRY), if !settled || may_move => {}
             () = gateway.status.counters_due() => {}
             asked = &mut shutdown, if !gateway.is_stopping => gateway.is_stopping = asked.map(|()| true)?,
         }
@@ -140,24 +156,37 @@ impl Gateway {
         }
 
         let (lanes, network) = (gateway::lanes(inputs), &inputs.cluster.network);
-        let findings = prober.findings();
-        let live = findings.live();
-        let endpoints =
-            self.endpoints.choose(&lanes, |lane| live.contains_key(lane), Instant::now());
-        let facts = LaneFacts { live, endpoints };
+        let (findings, public_keys) = (prober.findings(), keys.public());
         let underlay_mtu = self.host.underlay_mtu(inputs.node.address).await?;
         let is_encrypted = network.cable == Cable::WireGuard;
         let encrypted = if is_encrypted { &lanes[..] } else { &[] };
+        let moved = self.steer(inputs, public_keys, &lanes, &findings).await;
 
         // Peers come after the rules that confine them.
         let mut failures = Failures::default();
         failures.note(self.wireguard.make_devices(&self.host, encrypted).await);
-        failures.note(self.host.apply(&gateway::plan(inputs, &facts, underlay_mtu)).await);
-        failures.note(self.wireguard.configure(encrypted, keys, network, &facts).await);
+        failures.note(self.host.apply(&gateway::plan(inputs, &self.facts, underlay_mtu)).await);
+        if let Some(keys) = &self.keys {
+            failures.note(
+                self.wireguard.configure(encrypted, keys, network, &self.facts, &moved).await,
+            );
+        }
         let applied = failures.into_result();
         self.meter =
             Arc::new(Meter { lanes, wireguard: is_encrypted.then(|| self.wireguard.backend()) });
-        prober.aim(inputs, &facts.live, self.meter.clone(), applied.is_ok());
+        if let Some(prober) = &self.prober {
+            prober.aim(
+                inputs,
+                &self.facts,
+                inputs.cable_mtu(underlay_mtu),
+                self.meter.clone(),
+                applied.is_ok(),
+            );
+        }
+        let port = network.ports.knocks;
+        if self.knocker.as_ref().is_none_or(|knocker| knocker.port != port) {
+            self.knocker = Some(Knocker::start(port, &self.pathfinder, &self.wakeup)?);
+        }
         applied?;
         let state = match own {
             None => reason::SPARE,
@@ -168,12 +197,46 @@ impl Gateway {
         Ok(Verdict::good(state, ""))
     }
 
+    /// Brings the facts up to date, and returns the lanes whose endpoints are to change.
+    async fn steer(
+        &mut self,
+        inputs: &NodeInputs,
+        public_keys: Vec<String>,
+        lanes: &[Lane],
+        findings: &Findings,
+    ) -> BTreeSet<IpAddr> {
+        let in_use = match inputs.cluster.network.cable {
+            Cable::WireGuard => self.wireguard.endpoints(lanes).await,
+            Cable::Vxlan => Default::default(),
+        };
+        let sight = |lane| Sighting {
+            health: findings.paths.get(&lane).map_or(Health::Unheard, Path::health),
+            endpoint: in_use.get(&lane).copied(),
+        };
+        let own = Own {
+            slot: inputs.slot().unwrap_or_default(),
+            public_keys,
+            inner_ranges: inputs.inner_ranges(),
+        };
+        let pathfinder = &mut *lock(&self.pathfinder);
+        let moved = pathfinder.steer(own, lanes, sight, Instant::now());
+        self.facts =
+            LaneFacts { live: findings.live(), mtus: findings.mtus.clone(), ..pathfinder.facts() };
+        for lane in lanes.iter().filter(|lane| moved.contains(&lane.transit)) {
+            if let Some(endpoint) = self.facts.endpoints.get(&lane.transit) {
+                tracing::info!("the lane to {} now goes to {endpoint}", lane.name());
+            }
+        }
+        moved
+    }
+
     fn findings(&self) -> Findings {
         self.prober.as_ref().map(Prober::findings).unwrap_or_default()
     }
 
     async fn leave(&mut self) -> Result<Verdict> {
-        (self.keys, self.prober, self.meter) = (None, None, Arc::default());
+        (self.keys, self.prober, self.knocker, self.meter, self.facts) = Default::default();
+        *lock(&self.pathfinder) = Pathfinder::new(Default::default());
         self.wireguard = WireGuard::default();
         self.host.apply(&HostPlan::default()).await?;
         self.state.clear()?;
@@ -182,13 +245,9 @@ impl Gateway {
 
     /// Reads the tunnels' counters, and keeps the endpoints that work for the next start.
     async fn tunnels(&mut self) -> Tunnels {
-        let mut traffic = self.meter.traffic().await.unwrap_or_default();
-        for (lane, traffic) in &mut traffic {
-            traffic.endpoint = traffic.endpoint.or(self.endpoints.current(*lane));
-        }
-        let live = self.findings().live();
-        let working = live.keys().filter_map(|lane| Some((*lane, traffic.get(lane)?.endpoint?)));
-        if let Some(proven) = self.endpoints.learn(working) {
+        let traffic = self.meter.traffic().await.unwrap_or_default();
+        let pathfinder = &mut *lock(&self.pathfinder);
+        if let Some(proven) = pathfinder.learn() {
             self.state.remember(ENDPOINTS_FILE, proven);
         }
         Tunnels {
@@ -200,6 +259,12 @@ impl Gateway {
             public_keys: self.keys.as_ref().map(Keys::public).unwrap_or_default(),
             key_generation: self.keys.as_ref().map_or(0, |keys| keys.generation),
             lanes: self.meter.lanes.clone(),
+            silent_candidates: self
+                .meter
+                .lanes
+                .iter()
+                .map(|lane| (lane.transit, pathfinder.silent_candidates(lane.transit)))
+                .collect(),
             traffic,
         }
     }

@@ -1,14 +1,12 @@
 //! Reads what each lane has carried, from whichever cable.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::Result;
 use tombolo_plan::{
-    gateway::{Lane, RECEIVED_SET, SENT_SET},
+    gateway::{Lane, RECEIVED_SET, SENT_SETS},
     host::{Owner, mac},
+    next_hop,
 };
 use wireguard_control::Backend;
 
@@ -23,8 +21,6 @@ pub struct Meter {
 
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
-    /// Where the cable can tell.
-    pub endpoint: Option<SocketAddr>,
     pub sent: u64,
     pub received: u64,
 }
@@ -35,10 +31,20 @@ impl Meter {
             _ if self.lanes.is_empty() => Ok(BTreeMap::new()),
             Some(backend) => wireguard::traffic(&self.lanes, backend).await,
             None => {
-                let sent = tombolo_host::counters(Owner::Gateway, SENT_SET).await?;
+                let mut sent = BTreeMap::new();
+                for (_, set) in SENT_SETS {
+                    let by_hop = tombolo_host::counters(Owner::Gateway, set).await?.into_iter();
+                    sent.extend(
+                        by_hop
+                            .filter_map(|(hop, bytes)| Some((hop.parse::<IpAddr>().ok()?, bytes))),
+                    );
+                }
                 let traffic = |(lane, received): (IpAddr, u64)| {
-                    let sent = sent.get(&lane.to_string()).copied().unwrap_or(0);
-                    (lane, Traffic { endpoint: None, sent, received })
+                    let sent = SENT_SETS
+                        .iter()
+                        .filter_map(|(family, _)| sent.get(&next_hop(*family, lane)))
+                        .sum();
+                    (lane, Traffic { sent, received })
                 };
                 Ok(self.received_bytes().await?.into_iter().map(traffic).collect())
             }

@@ -16,8 +16,13 @@ use tombolo_api::{
 };
 use tombolo_daemon::{Task, Wakeup, lock};
 use tombolo_host::{Arrival, ProbeSocket};
-use tombolo_plan::{NodeInputs, gateway::Lane};
-use tombolo_probe::{GatewayProbes, Kind, MAX_MESSAGE, Message, Path, Recipient, Standing};
+use tombolo_plan::{
+    NodeInputs,
+    gateway::{Lane, LaneFacts},
+};
+use tombolo_probe::{
+    GatewayProbes, Kind, MAX_MESSAGE, Message, Path, Recipient, SizeMessage, Sizer, Standing,
+};
 
 use crate::meter::Meter;
 
@@ -32,6 +37,7 @@ pub struct Prober {
 pub struct Findings {
     /// By the lane's remote transit address.
     pub paths: BTreeMap<IpAddr, Path>,
+    pub mtus: BTreeMap<IpAddr, u32>,
     pub is_isolated: bool,
     is_drained: bool,
 }
@@ -48,6 +54,7 @@ struct State {
     probes: GatewayProbes,
     /// Each lane's name, and its device's index.
     lanes: BTreeMap<IpAddr, (String, Option<u32>)>,
+    sizers: BTreeMap<IpAddr, Sizer>,
     /// Where queries may come from.
     node_ranges: Vec<Range>,
     meter: Arc<Meter>,
@@ -62,6 +69,7 @@ impl Prober {
             state: Mutex::new(State {
                 probes: GatewayProbes::new(inputs.transit, inputs.probe_schedule()),
                 lanes: BTreeMap::new(),
+                sizers: BTreeMap::new(),
                 node_ranges: Vec::new(),
                 meter: Arc::default(),
             }),
@@ -77,11 +85,12 @@ impl Prober {
         self.address
     }
 
-    /// `routed` has the lanes that the routes now take to be up.
+    /// `facts` are what the routes now take to be true.
     pub fn aim(
         &self,
         inputs: &NodeInputs,
-        routed: &BTreeMap<IpAddr, Standing>,
+        facts: &LaneFacts,
+        cable_mtu: u32,
         meter: Arc<Meter>,
         host_is_sound: bool,
     ) {
@@ -90,18 +99,27 @@ impl Prober {
             let index = indexes
                 .entry(&lane.device)
                 .or_insert_with(|| ProbeSocket::device_index(&lane.device));
-            (lane.transit, (format!("{}/{}", lane.member, lane.node.escape_debug()), *index))
+            (lane.transit, (lane.name(), *index))
         });
         let lanes = lanes.collect();
         self.shared.with(|state| {
-            let aim =
-                |lane: &Lane| (lane.transit, lane.member_index, routed.contains_key(&lane.transit));
+            let aim = |lane: &Lane| {
+                (lane.transit, lane.member_index, facts.live.contains_key(&lane.transit))
+            };
+            state.probes.set_relayed(facts.relayed.keys().copied().collect());
             state.probes.aim_at(
                 meter.lanes.iter().map(aim),
                 inputs.other_nodes.is_empty(),
                 inputs.probe_schedule(),
             );
             state.probes.set_host_sound(host_is_sound);
+            let mut before = std::mem::take(&mut state.sizers);
+            for lane in &meter.lanes {
+                let ceiling = facts.ceiling(lane.transit, cable_mtu).try_into().unwrap_or(u16::MAX);
+                let mut sizer = before.remove(&lane.transit).unwrap_or_else(|| Sizer::new(ceiling));
+                sizer.set_ceiling(ceiling);
+                state.sizers.insert(lane.transit, sizer);
+            }
             (state.lanes, state.meter) = (lanes, meter);
             state.node_ranges.clone_from(&inputs.cluster.transit_ranges);
         });
@@ -119,8 +137,12 @@ impl Prober {
     }
 
     pub fn findings(&self) -> Findings {
-        let probes = &lock(&self.shared.state).probes;
+        let State { probes, sizers, .. } = &*lock(&self.shared.state);
         Findings {
+            mtus: sizers
+                .iter()
+                .filter_map(|(lane, sizer)| Some((*lane, sizer.mtu()?.into())))
+                .collect(),
             paths: probes.paths().map(|(lane, path)| (lane, path.clone())).collect(),
             is_isolated: probes.is_isolated(),
             is_drained: probes.is_drained(),
@@ -146,9 +168,7 @@ async fn probe(shared: Arc<Shared>) {
         loop {
             tokio::select! {
                 () = &mut due => break,
-                Ok(arrival) = shared.socket.receive(&mut buffer) => {
-                    Message::decode(&buffer[..arrival.length]).into_iter().for_each(|message| shared.receive(message, &arrival));
-                }
+                Ok(arrival) = shared.socket.receive(&mut buffer) => shared.receive(&buffer[..arrival.length], &arrival),
             }
         }
     }
@@ -171,27 +191,66 @@ async fn look_for_life(shared: Arc<Shared>) {
 impl Shared {
     /// Returns how long until the next time.
     fn keep_time(&self) -> Duration {
-        self.with(|State { probes, .. }| {
-            probes.handle_time(self.started.elapsed());
-            if probes.awaits_traffic() {
+        self.with(|state| {
+            state.probes.handle_time(self.started.elapsed());
+            if state.probes.awaits_traffic() {
                 self.probes_are_missing.notify_one();
             }
-            probes.pause()
+            self.measure(state);
+            state.probes.pause()
         })
     }
 
-    fn receive(&self, message: Message, arrival: &Arrival) {
+    fn measure(&self, State { probes, sizers, lanes, .. }: &mut State) {
+        for (lane, path) in probes.paths() {
+            let Some((sizer, (name, device))) = sizers.get_mut(&lane).zip(lanes.get(&lane)) else {
+                continue;
+            };
+            let Some(round_trip) = path.round_trip().filter(|_| device.is_some()) else {
+                sizer.pause();
+                continue;
+            };
+            let before = sizer.mtu();
+            for size in sizer.handle_time(round_trip, path.pace(), self.started.elapsed()) {
+                self.socket.send(
+                    &SizeMessage::Trial(size).encode(),
+                    SocketAddr::new(lane, GATEWAY_PROBE_PORT),
+                    *device,
+                );
+            }
+            if let Some(mtu) = sizer.mtu().filter(|mtu| before != Some(*mtu)) {
+                tracing::info!("the lane to {name} carries {mtu} bytes");
+                self.changed.notify_one();
+            }
+        }
+    }
+
+    fn receive(&self, bytes: &[u8], arrival: &Arrival) {
         let from = arrival.from.ip();
         self.with(|state| {
-            let came_the_right_way = match message.kind {
-                Kind::Lane => state
-                    .lanes
-                    .get(&from)
-                    .is_some_and(|(_, device)| *device == Some(arrival.device)),
-                _ => state.node_ranges.iter().any(|range| range.contains(from)),
-            };
-            if came_the_right_way {
-                state.probes.handle_message(from, message, self.started.elapsed());
+            let came_by_its_lane =
+                state.lanes.get(&from).is_some_and(|(_, device)| *device == Some(arrival.device));
+            if let Some(message) = Message::decode(bytes) {
+                let came_the_right_way = match message.kind {
+                    Kind::Lane => came_by_its_lane,
+                    _ => state.node_ranges.iter().any(|range| range.contains(from)),
+                };
+                if came_the_right_way {
+                    state.probes.handle_message(from, message, self.started.elapsed());
+                }
+            }
+            match SizeMessage::decode(bytes).filter(|_| came_by_its_lane) {
+                Some(SizeMessage::Trial(size)) => self.socket.send(
+                    &SizeMessage::Arrived(size).encode(),
+                    arrival.from,
+                    Some(arrival.device),
+                ),
+                Some(SizeMessage::Arrived(size)) => state
+                    .sizers
+                    .get_mut(&from)
+                    .into_iter()
+                    .for_each(|sizer| sizer.handle_arrived(size)),
+                None => {}
             }
         });
     }

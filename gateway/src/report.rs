@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,7 @@ use tombolo_api::{
     local::{GatewayNode, GatewayNodeStatus, Tunnel, TunnelState},
 };
 use tombolo_daemon::{NodeDaemon, Reporter};
-use tombolo_plan::gateway::Lane;
+use tombolo_plan::gateway::{Lane, LaneFacts};
 use tombolo_probe::{Health, Path};
 
 use crate::{meter::Traffic, prober::Findings};
@@ -22,7 +22,8 @@ pub struct StatusWriter {
     last: Option<(Verdict, LaneHealth, Instant)>,
 }
 
-type LaneHealth = Vec<(IpAddr, Health, bool)>;
+/// Of each lane: whether it is damped, where it goes, and its MTU.
+type LaneHealth = Vec<(IpAddr, Health, bool, Option<SocketAddr>, Option<u32>)>;
 
 /// What the cable knows of the lanes.
 pub struct Tunnels {
@@ -30,6 +31,7 @@ pub struct Tunnels {
     pub public_keys: Vec<String>,
     pub key_generation: u32,
     pub lanes: Vec<Lane>,
+    pub silent_candidates: BTreeMap<IpAddr, Vec<SocketAddr>>,
     pub traffic: BTreeMap<IpAddr, Traffic>,
 }
 
@@ -40,10 +42,10 @@ impl StatusWriter {
         Self { reporter: Reporter::start(&daemon.client, &daemon.node, status), last: None }
     }
 
-    pub fn is_due(&self, verdict: &Verdict, findings: &Findings) -> bool {
+    pub fn is_due(&self, verdict: &Verdict, findings: &Findings, facts: &LaneFacts) -> bool {
         self.last.as_ref().is_none_or(|(last_verdict, last_health, at)| {
             last_verdict != verdict
-                || *last_health != health(findings)
+                || *last_health != health(findings, facts)
                 || at.elapsed() >= COUNTERS_DUE
         })
     }
@@ -61,14 +63,23 @@ impl StatusWriter {
         self.last = None;
     }
 
-    pub fn write(&mut self, verdict: Verdict, findings: Findings, tunnels: Tunnels) {
-        let tunnel = |lane: Lane| {
+    pub fn write(
+        &mut self,
+        verdict: Verdict,
+        findings: Findings,
+        facts: &LaneFacts,
+        tunnels: Tunnels,
+    ) {
+        let name_of = |transit: &IpAddr| {
+            tunnels.lanes.iter().find(|lane| lane.transit == *transit).map(Lane::name)
+        };
+        let tunnel = |lane: &Lane| {
             let path = findings.paths.get(&lane.transit);
             let traffic = tunnels.traffic.get(&lane.transit).copied().unwrap_or_default();
             Tunnel {
-                member: lane.member,
+                member: lane.member.clone(),
                 slot: lane.slot,
-                node: lane.node,
+                node: lane.node.clone(),
                 state: match path.map(Path::health) {
                     None | Some(Health::Unheard) => TunnelState::Connecting,
                     Some(Health::Up) => TunnelState::Up,
@@ -76,7 +87,16 @@ impl StatusWriter {
                     Some(Health::Down) => TunnelState::Down,
                 },
                 damped: path.is_some_and(Path::is_damped),
-                endpoint: traffic.endpoint.map(|endpoint| endpoint.to_string()),
+                endpoint: facts.endpoints.get(&lane.transit).map(ToString::to_string),
+                relay: facts.relayed.get(&lane.transit).and_then(name_of),
+                silent_candidates: tunnels
+                    .silent_candidates
+                    .get(&lane.transit)
+                    .into_iter()
+                    .flatten()
+                    .map(ToString::to_string)
+                    .collect(),
+                mtu: facts.mtus.get(&lane.transit).copied(),
                 round_trip_micros: path
                     .and_then(Path::round_trip)
                     .and_then(|t| t.as_micros().try_into().ok()),
@@ -87,18 +107,27 @@ impl StatusWriter {
         let status = GatewayNodeStatus {
             conditions: Vec::new(),
             driver: tunnels.driver.into(),
-            public_keys: tunnels.public_keys,
+            public_keys: tunnels.public_keys.clone(),
             key_generation: tunnels.key_generation,
-            tunnels: tunnels.lanes.into_iter().map(tunnel).collect(),
+            tunnels: tunnels.lanes.iter().map(tunnel).collect(),
             observed_at: Some(condition::stored_time(Timestamp::now())),
         };
         self.reporter.report((verdict.clone(), status));
-        self.last = Some((verdict, health(&findings), Instant::now()));
+        self.last = Some((verdict, health(&findings, facts), Instant::now()));
     }
 }
 
-fn health(findings: &Findings) -> LaneHealth {
-    findings.paths.iter().map(|(lane, path)| (*lane, path.health(), path.is_damped())).collect()
+fn health(findings: &Findings, facts: &LaneFacts) -> LaneHealth {
+    let of = |(lane, path): (&IpAddr, &Path)| {
+        (
+            *lane,
+            path.health(),
+            path.is_damped(),
+            facts.endpoints.get(lane).copied(),
+            facts.mtus.get(lane).copied(),
+        )
+    };
+    findings.paths.iter().map(of).collect()
 }
 
 fn status(node: &GatewayNode, report: (Verdict, GatewayNodeStatus)) -> Option<GatewayNodeStatus> {

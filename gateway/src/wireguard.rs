@@ -1,6 +1,10 @@
 //! The WireGuard cable: the kernel's where it has one, and otherwise the embedded engine.
 
-use std::{collections::BTreeMap, io, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result};
 use tokio::task::spawn_blocking;
@@ -12,7 +16,7 @@ use wireguard_control::{
     Backend, Device, DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo,
 };
 
-use crate::{keys::Keys, meter::Traffic};
+use crate::{keys::Keys, meter::Traffic, pathfinder::ByLane};
 
 #[derive(Default)]
 pub struct WireGuard {
@@ -43,12 +47,31 @@ impl WireGuard {
         Ok(())
     }
 
+    /// Where the lanes now send, as far as their devices exist yet.
+    pub async fn endpoints(&self, lanes: &[Lane]) -> ByLane {
+        let mut endpoints = ByLane::new();
+        for (name, lanes) in by_device(lanes) {
+            // Asked for a device that it lacks, wireguard-control would start wireguard-go.
+            let is_gone =
+                !self.engines.is_empty() && !self.engines.get(name).is_some_and(Engine::is_running);
+            if !is_gone && let Ok(device) = on(name, self.backend(), Device::get).await {
+                let peers = by_key(&device);
+                endpoints.extend(lanes.iter().filter_map(|lane| {
+                    Some((lane.transit, peers.get(&lane.public_key)?.config.endpoint?))
+                }));
+            }
+        }
+        endpoints
+    }
+
+    /// Only the lanes that have `moved` lose an endpoint that they have.
     pub async fn configure(
         &self,
         lanes: &[Lane],
         keys: &Keys,
         network: &Network,
         facts: &LaneFacts,
+        moved: &BTreeSet<IpAddr>,
     ) -> Result<()> {
         let mut failures = Failures::default();
         for (name, lanes) in by_device(lanes) {
@@ -56,7 +79,7 @@ impl WireGuard {
             let (Some(key), port) = (keys.private(slot), network.lane_port(slot)) else { continue };
             let configured = async {
                 let device = on(name, self.backend(), Device::get).await?;
-                match changes(&device, key, port, &lanes, facts) {
+                match changes(&device, key, port, &lanes, facts, moved) {
                     Some(update) => {
                         on(name, self.backend(), |name, backend| update.apply(name, backend)).await
                     }
@@ -76,9 +99,8 @@ pub async fn traffic(lanes: &[Lane], backend: Backend) -> Result<BTreeMap<IpAddr
         let device = on(name, backend, Device::get).await?;
         let peers = by_key(&device);
         traffic.extend(lanes.iter().filter_map(|lane| {
-            let PeerInfo { config, stats } = peers.get(&lane.public_key)?;
-            let (sent, received) = (stats.tx_bytes, stats.rx_bytes);
-            Some((lane.transit, Traffic { endpoint: config.endpoint, sent, received }))
+            let stats = &peers.get(&lane.public_key)?.stats;
+            Some((lane.transit, Traffic { sent: stats.tx_bytes, received: stats.rx_bytes }))
         }));
     }
     Ok(traffic)
@@ -113,6 +135,7 @@ fn changes(
     port: u16,
     lanes: &[&Lane],
     facts: &LaneFacts,
+    moved: &BTreeSet<IpAddr>,
 ) -> Option<DeviceUpdate> {
     let mut update = DeviceUpdate::new();
     let mut unwanted = by_key(device);
@@ -128,7 +151,19 @@ fn changes(
     for lane in lanes {
         // A peer with a bad key gets no tunnel, which its status shows. The others are unharmed.
         let Ok(public_key) = Key::from_base64(&lane.public_key) else { continue };
-        let present = unwanted.remove(&lane.public_key).map(|peer| &peer.config);
+        let (mut present, has_moved) =
+            (unwanted.remove(&lane.public_key), moved.contains(&lane.transit));
+        // The kernel would wait up to five seconds before it repeats a handshake. A new peer does not.
+        let never_answered = |peer: &mut &PeerInfo| {
+            peer.stats.last_handshake_time.is_none_or(|time| time == std::time::UNIX_EPOCH)
+        };
+        if has_moved
+            && device.backend == Backend::Kernel
+            && present.take_if(never_answered).is_some()
+        {
+            update = update.remove_peer_by_key(&public_key);
+        }
+        let present = present.map(|peer| &peer.config);
         let unchanged = PeerConfigBuilder::new(&public_key);
         let mut peer = unchanged.clone();
 
@@ -139,11 +174,8 @@ fn changes(
                 |peer: PeerConfigBuilder, r: &Range| peer.add_allowed_ip(r.first(), r.prefix());
             peer = lane.ranges.iter().fold(peer.replace_allowed_ips(), add);
         }
-        let endpoint = present.and_then(|peer| peer.endpoint);
-        let may_have_roamed = endpoint.is_some() && facts.live.contains_key(&lane.transit);
         if let Some(&wanted) = facts.endpoints.get(&lane.transit)
-            && endpoint != Some(wanted)
-            && !may_have_roamed
+            && (has_moved || present.is_none_or(|peer| peer.endpoint.is_none()))
         {
             peer = peer.set_endpoint(wanted);
         }

@@ -1,8 +1,6 @@
 //! What an invitation needs on the broker: a Membership, a namespace, an account and its rights.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use k8s_openapi::api::{
     core::v1::{Namespace, ServiceAccount},
     rbac::v1::{ClusterRoleBinding, RoleBinding},
@@ -17,8 +15,10 @@ use tombolo_api::{
     invitation::Invitation,
     names::{self, BROKER_READER_ROLE, BROKER_WRITER_ROLE},
 };
-use tombolo_daemon::api::{self, apply, bounded, found};
-use tombolo_plan::allocation::{self, Pools};
+use tombolo_daemon::api::{apply, bounded, found};
+use tombolo_plan::allocation::Pools;
+
+use super::membership;
 
 const ACCOUNT_PREFIX: &str = "member-";
 
@@ -49,7 +49,7 @@ pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<Stri
         existing.is_none_or(|existing| existing.metadata.deletion_timestamp.is_none()),
         "the broker is still deleting the namespace {namespace}: try again in a few seconds"
     );
-    let owners = [membership(client, member, pools).await?.owner_ref(&())];
+    let owners = [membership::find_or_create(client, member, &[], pools).await?.owner_ref(&())];
     apply(&namespaces, &namespace, json!({ "metadata": { "ownerReferences": owners } })).await?;
 
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &namespace);
@@ -83,43 +83,6 @@ pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<Stri
             .await,
     )?;
     Ok(account)
-}
-
-/// An existing Membership is kept, so that a member's addresses outlive a new invitation.
-async fn membership(client: &Client, member: &str, pools: Pools) -> Result<Membership> {
-    let memberships = Api::<Membership>::all(client.clone());
-    let list = || async { bounded(memberships.list(&ListParams::default())).await };
-    loop {
-        let all = list().await?.items;
-        if let Some(existing) = all.iter().find(|other| other.name_any() == member) {
-            return Ok(existing.clone());
-        }
-        let taken: Vec<_> = all.into_iter().map(|other| other.spec).collect();
-        let spec = allocation::membership(member, &taken, pools).with_context(|| {
-            format!(
-                "the set is full, at {} members: revoke one, or widen the broker's pools",
-                taken.len()
-            )
-        })?;
-        let created = match bounded(
-            memberships.create(&PostParams::default(), &Membership::new(member, spec)),
-        )
-        .await
-        {
-            Err(error) if api::status_code(&error) == Some(409) => continue,
-            created => created?,
-        };
-        // Of two who took one index at the same moment, at least one sees the other, and yields.
-        let clashes = |other: &Membership| {
-            other.name_any() != member && allocation::clash(&other.spec, &created.spec)
-        };
-        if !list().await?.iter().any(clashes) {
-            return Ok(created);
-        }
-        bounded(memberships.delete(member, &DeleteParams::default())).await?;
-        let random_byte = created.uid().and_then(|uid| u8::from_str_radix(uid.get(..2)?, 16).ok());
-        tokio::time::sleep(Duration::from_millis(random_byte.unwrap_or(0).into())).await;
-    }
 }
 
 fn advertisements(client: &Client, member: &str) -> Api<Advertisement> {

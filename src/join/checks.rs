@@ -1,18 +1,21 @@
 //! Everything that can be known to be wrong before the cluster is changed.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, Client, api::ListParams};
 use tombolo_api::{
     condition::reason, invitation::Invitation, names::GATEWAY_LABEL, settings::Settings, text,
 };
 use tombolo_controller::{
     broker::{Credential, Session, check_expiry},
     nodes::NodeFacts,
+    pod_network::PodNetwork,
     survey::{self, Survey},
 };
-use tombolo_daemon::api::bounded;
-use tombolo_plan::{admission::Local, choice::Label};
+use tombolo_plan::{
+    admission::{self, Local},
+    choice::Label,
+};
 
 use crate::{installation, terminal::say};
 
@@ -51,12 +54,26 @@ pub async fn run(
             )?;
         roster = Some(session.roster(&survey.cluster_uid)?);
     }
-    let local = survey.local(&invitation.member, settings, &nodes, roster.as_ref());
-    survey::check_ranges(&local, &nodes, roster.as_ref())?;
-    check_pod_addresses(client, &nodes).await?;
-    let others = roster.iter().flat_map(|roster| &roster.listing.others);
+    let layout = PodNetwork::read(client, settings, &survey, &nodes)
+        .await
+        .context("cannot find the cluster's pods")?;
+    let local = survey.local(&invitation.member, settings, &nodes, &layout, roster.as_ref());
+    survey::check_ranges(&local, &layout, roster.as_ref())?;
+    if survey.cni.bypasses_host_routes {
+        say(
+            "warning: Cilium's BPF host routing takes pods' packets past the host's routes, and so past Tombolo. Give Cilium the value bpf.hostLegacyRouting=true",
+        );
+    }
+    let others = roster.as_ref().map_or(&[][..], |roster| &roster.listing.others);
+    let aliases = admission::aliases_needed(&local, others);
+    aliases.iter().for_each(|note| say(&format!("note: {note}")));
+    if !aliases.is_empty() {
+        say(
+            "note: Tombolo's own services and DNS follow an alias. Karmada's derived Services hold real addresses, and cannot. To refuse instead, give --set overlaps=refuse",
+        );
+    }
     let unlike: Vec<&String> =
-        others.filter(|m| m.advertisement.cable != local.cable).map(|m| &m.name).collect();
+        others.iter().filter(|m| m.advertisement.cable != local.cable).map(|m| &m.name).collect();
     if !unlike.is_empty() {
         say(&format!(
             "warning: no traffic will pass to {}, whose cable is not {}",
@@ -80,28 +97,6 @@ fn check_gateways(wanted: &[String], nodes: &[NodeFacts]) -> Result<()> {
             node.as_gateway.label != Label::Never,
             "node {name}'s label {GATEWAY_LABEL} rules it out as a gateway: remove the label, or choose another"
         );
-    }
-    Ok(())
-}
-
-/// Some CNIs ignore `spec.podCIDR`. A sample of pods shows it.
-async fn check_pod_addresses(client: &Client, nodes: &[NodeFacts]) -> Result<()> {
-    let sample = ListParams::default().fields("status.phase=Running").limit(200);
-    for pod in bounded(Api::<Pod>::all(client.clone()).list(&sample)).await? {
-        let Some(spec) = pod.spec.as_ref().filter(|spec| spec.host_network != Some(true)) else {
-            continue;
-        };
-        let node = nodes.iter().find(|node| spec.node_name.as_ref() == Some(&node.name));
-        let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_ref()?.parse().ok());
-        if let Some((node, address)) = node.zip(address.filter(std::net::IpAddr::is_ipv4)) {
-            ensure!(
-                node.pod_ranges.iter().any(|range| range.contains(address)),
-                "pod {} has the address {address}, outside its node's spec.podCIDR [{}]. Gateways find \
-                 pods by that range: set the CNI to take addresses from it",
-                pod.name_any(),
-                text::list(&node.pod_ranges)
-            );
-        }
     }
     Ok(())
 }

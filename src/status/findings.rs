@@ -1,11 +1,18 @@
 //! What is wrong, in words.
 
+use std::net::SocketAddr;
+
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use tombolo_api::{
-    condition::{self, DNS_RESOLVES, READY, reason},
+    Slot,
+    broker::Gateway,
+    condition::{self, DNS_RESOLVES, RANGES_ACCEPTED, READY, reason},
     local::{Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TunnelState},
+    names::PUBLIC_ADDRESS_ANNOTATION,
+    settings::Cable,
+    text,
 };
 
 use crate::installation::Snapshot;
@@ -44,7 +51,9 @@ pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
             peer.name_any()
         )));
     }
-    for gateway in snapshot.gateways.iter().filter(|gateway| gateway.spec.slot.is_some()) {
+    for (gateway, slot) in
+        snapshot.gateways.iter().filter_map(|gateway| Some((gateway, gateway.spec.slot?)))
+    {
         let name = gateway.name_any();
         findings.extend(failed(&format!("gateway {name}: "), gateway.conditions()));
         match fresh_status(gateway, now) {
@@ -58,7 +67,9 @@ pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
                         snapshot.cluster.spec.network.ports.nodes
                     )));
                 }
-                findings.extend(routed().flat_map(|peer| broken_tunnels(&name, status, peer)))
+                findings.extend(
+                    routed().flat_map(|peer| broken_tunnels(snapshot, (&name, slot), status, peer)),
+                )
             }
             None => findings
                 .push(passing(format!("gateway {name} does not report: see its pod and its node"))),
@@ -76,7 +87,12 @@ pub fn fresh_status(gateway: &GatewayNode, now: Timestamp) -> Option<&GatewayNod
     gateway.status.as_ref().filter(is_fresh)
 }
 
-fn broken_tunnels(gateway: &str, status: &GatewayNodeStatus, peer: &PeerCluster) -> Vec<Finding> {
+fn broken_tunnels(
+    snapshot: &Snapshot,
+    (gateway, slot): (&str, Slot),
+    status: &GatewayNodeStatus,
+    peer: &PeerCluster,
+) -> Vec<Finding> {
     let member = peer.name_any();
     let broken = peer.spec.gateways.iter().filter_map(|remote| {
         let tunnel = status.tunnels.iter().find(|t| t.member == member && t.node == remote.node);
@@ -89,14 +105,92 @@ fn broken_tunnels(gateway: &str, status: &GatewayNodeStatus, peer: &PeerCluster)
             Some(TunnelState::Down) => "has gone silent",
             Some(TunnelState::Connecting) | None => "has never been answered",
         };
-        let endpoint = tunnel.and_then(|tunnel| tunnel.endpoint.as_deref()).unwrap_or("it");
-        Some(passing(format!(
-            "the tunnel from {gateway} to {member}/{} {trouble}: check that that gateway runs, and \
-             that UDP passes between this one and {endpoint}",
-            remote.node
-        )))
+        let cure = openings(snapshot, (gateway, slot), &member, remote);
+        Some(passing(format!("the tunnel from {gateway} to {member}/{} {trouble}: check that that gateway runs, and {cure}", remote.node)))
     });
     broken.collect()
+}
+
+/// Which port to open where, for the tunnel between two gateways.
+fn openings(
+    snapshot: &Snapshot,
+    (gateway, slot): (&str, Slot),
+    member: &str,
+    remote: &Gateway,
+) -> String {
+    let network = snapshot.cluster.spec.network;
+    let (node, own_port) = (&remote.node, network.lane_port(remote.slot));
+    let Some(lane) = remote.lanes.iter().find(|lane| lane.slot == slot) else {
+        return format!("run `tombolo status` in {member}");
+    };
+    let tried =
+        Vec::from_iter(lane.candidates.iter().map(|&candidate| SocketAddr::from(candidate)));
+    let tried = if tried.is_empty() {
+        "it offers no usable address".into()
+    } else {
+        format!("tried at {}", text::short_list(&tried))
+    };
+    let (word, relay) = match network.cable {
+        Cable::WireGuard => ("or", "; or join a member that both can reach, to relay"),
+        Cable::Vxlan => ("and", ""),
+    };
+    format!(
+        "open UDP port {} on {node} ({tried}) {word} UDP port {own_port} on {gateway}.\nBehind NAT, forward that port, and give the node the annotation {PUBLIC_ADDRESS_ANNOTATION}{relay}",
+        lane.port
+    )
+}
+
+/// What is not wrong, but worth knowing.
+pub fn notes(snapshot: &Snapshot, now: Timestamp) -> Vec<String> {
+    let ranges = snapshot
+        .peers
+        .iter()
+        .filter_map(|peer| condition::find(Conditions::of(&peer.status), RANGES_ACCEPTED));
+    let mut notes: Vec<String> = ranges
+        .filter(|ranges| ranges.status == "True")
+        .flat_map(|ranges| ranges.message.lines())
+        .map(str::to_owned)
+        .collect();
+    let aliasing = snapshot.peers.iter().filter(|peer| !peer.spec.sees_us.alias_ranges.is_empty());
+    let names = Vec::from_iter(aliasing.map(ResourceExt::name_any));
+    if !names.is_empty() {
+        let aliases = snapshot
+            .cluster
+            .spec
+            .aliases
+            .iter()
+            .map(|alias| format!("{} as {}", alias.real, alias.alias));
+        notes.push(format!(
+            "this cluster's pods are seen under an alias in {}: {}",
+            text::short_list(&names),
+            text::short_list(&Vec::from_iter(aliases))
+        ));
+    }
+    let tunnels = snapshot
+        .gateways
+        .iter()
+        .filter_map(|gateway| fresh_status(gateway, now))
+        .flat_map(|status| &status.tunnels);
+    for tunnel in tunnels.filter(|tunnel| tunnel.state == TunnelState::Up) {
+        let peer = snapshot.peers.iter().filter(|peer| peer.name_any() == tunnel.member);
+        let lanes = peer
+            .flat_map(|peer| &peer.spec.gateways)
+            .filter(|remote| remote.slot == tunnel.slot)
+            .flat_map(|remote| &remote.lanes);
+        // A private address is silent from most places.
+        let public = lanes
+            .flat_map(|lane| &lane.candidates)
+            .filter(|candidate| !candidate.private)
+            .map(|&candidate| SocketAddr::from(candidate).to_string());
+        let silent = public.filter(|candidate| tunnel.silent_candidates.contains(candidate));
+        notes.extend(silent.map(|candidate| {
+            format!(
+                "{}/{} offers {candidate}, which does not answer from here; another path is used",
+                tunnel.member, tunnel.node
+            )
+        }));
+    }
+    notes
 }
 
 fn failed(prefix: &str, conditions: &[Condition]) -> Vec<Finding> {

@@ -15,7 +15,7 @@ use tombolo_api::{
     text::{printable, short_list},
 };
 
-use super::findings::{findings, fresh_status};
+use super::findings::{findings, fresh_status, notes};
 use crate::installation::Snapshot;
 
 pub fn member(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
@@ -40,7 +40,12 @@ pub fn member(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
         clusters(snapshot)?,
         gateways(snapshot, now)?,
         tunnels(snapshot, now)?,
-        nodes + &problems.collect::<String>(),
+        nodes
+            + &notes(snapshot, now)
+                .iter()
+                .map(|note| format!("- {}\n", printable(note)))
+                .chain(problems)
+                .collect::<String>(),
     ];
     Ok(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n"))
 }
@@ -77,7 +82,7 @@ fn clusters(Snapshot { cluster, peers, .. }: &Snapshot) -> Result<String> {
         [
             peer.name_any(),
             state(Conditions::of(&peer.status), ROUTED),
-            short_list(&peer.spec.pod_ranges),
+            short_list(&[&peer.spec.pod_ranges[..], &peer.spec.routed_alias_ranges].concat()),
             short_list(&peer.spec.service_ranges),
             peer.spec.gateways.len().to_string(),
         ]
@@ -120,11 +125,17 @@ fn tunnels(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
                     .unwrap_or_default(),
                 bytes(tunnel.sent_bytes),
                 bytes(tunnel.received_bytes),
-                tunnel.endpoint.clone().unwrap_or_default(),
+                tunnel.mtu.map(|mtu| mtu.to_string()).unwrap_or_default(),
+                tunnel
+                    .relay
+                    .as_ref()
+                    .map(|relay| format!("via {relay}"))
+                    .or(tunnel.endpoint.clone())
+                    .unwrap_or_default(),
             ]
         })
     });
-    table(["TUNNEL FROM", "TO", "STATE", "ROUND TRIP", "SENT", "RECEIVED", "ENDPOINT"], rows)
+    table(["TUNNEL FROM", "TO", "STATE", "ROUND TRIP", "SENT", "RECEIVED", "MTU", "ENDPOINT"], rows)
 }
 
 fn state(conditions: &[Condition], kind: &str) -> String {
@@ -165,7 +176,7 @@ mod tests {
         let ready = json!([{ "type": "Ready", "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": "1970-01-01T00:00:00Z" }]);
         let tunnel = json!({
             "member": "west", "slot": 0, "node": "west-1\u{1b}[2J", "state": "Up", "endpoint": "192.0.2.7:51830",
-            "roundTripMicros": 1250, "sentBytes": 999, "receivedBytes": 3_670_016,
+            "mtu": 1420, "roundTripMicros": 1250, "sentBytes": 999, "receivedBytes": 3_670_016,
         });
         let gateway = json!({
             "metadata": { "name": "east-1" }, "spec": { "slot": 0 },
@@ -186,7 +197,7 @@ mod tests {
         let status = status_at(3);
         assert!(
             status.contains(
-                "\neast-1 west/west-1\\u{1b}[2J Up 1.2 ms 999 B 3.5 MiB 192.0.2.7:51830\n"
+                "\neast-1 west/west-1\\u{1b}[2J Up 1.2 ms 999 B 3.5 MiB 1420 192.0.2.7:51830\n"
             ),
             "{status}"
         );

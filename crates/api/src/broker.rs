@@ -6,7 +6,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Range, Slot, settings::Cable};
+use crate::{
+    Alias, Range, Slot,
+    settings::{Cable, Overlaps},
+};
 
 /// The highest index that a member can hold.
 pub const MAX_MEMBERS: u16 = 1023;
@@ -17,6 +20,7 @@ pub const MAX_MEMBERS: u16 = 1023;
 #[kube(doc = "A cluster's place in a Tombolo set.", derive = "PartialEq")]
 #[kube(printcolumn = r#"{"name":"Index","type":"integer","jsonPath":".spec.index"}"#)]
 #[kube(printcolumn = r#"{"name":"Transit","type":"string","jsonPath":".spec.transitRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Aliases","type":"string","jsonPath":".spec.aliasRanges"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct MembershipSpec {
     /// Unique in the set.
@@ -48,7 +52,14 @@ pub struct AdvertisementSpec {
     pub revision: i64,
     pub cable: Cable,
     pub pod_ranges: Vec<Range>,
+    /// The parts of the pod ranges that other hosts may share. They are seen under an alias only.
+    pub mixed_ranges: Vec<Range>,
+    /// Where in its alias blocks the pod ranges in use appear, to the members that need that.
+    pub aliases: Vec<Alias>,
+    pub overlaps: Overlaps,
     pub service_ranges: Vec<Range>,
+    /// Whether its gateways pass on the tunnels of members that cannot reach each other.
+    pub relays: bool,
     pub gateways: Vec<Gateway>,
     /// The members that this one accepts. A pair routes once each lists the other.
     pub views: Vec<View>,
@@ -85,6 +96,9 @@ pub struct Candidate {
     #[schemars(with = "String")]
     pub address: IpAddr,
     pub port: u16,
+    /// A node's internal address, which is preferred to any other.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub private: bool,
 }
 
 /// The addresses under which one member sees another.
@@ -92,7 +106,11 @@ pub struct Candidate {
 #[serde(default, rename_all = "camelCase")]
 pub struct View {
     pub member: String,
+    /// Those that are seen as they are.
     pub pod_ranges: Vec<Range>,
+    /// The alias blocks in which all its other pods are seen.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub alias_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
     /// What the broker held of that member when this was written.
     pub on_broker: Presence,

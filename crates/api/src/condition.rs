@@ -7,6 +7,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 pub const JOINED: &str = "Joined";
 /// On the LocalCluster: every wanted gateway has a slot.
 pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
+/// On the LocalCluster, only while it is false: a gateway's public address cannot be used.
+pub const ADDRESSES_OFFERED: &str = "AddressesOffered";
 /// On the LocalCluster: every gateway has keys of the generation that the settings name.
 pub const KEYS_CURRENT: &str = "KeysCurrent";
 /// On the LocalCluster: services can be exported and imported.

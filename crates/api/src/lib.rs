@@ -2,6 +2,7 @@
 //!
 //! These are released formats. Add fields with defaults; never rename or remove one.
 
+pub mod alias;
 pub mod broker;
 pub mod condition;
 pub mod invitation;
@@ -13,7 +14,8 @@ pub mod settings;
 pub mod shared;
 pub mod text;
 
-pub use range::Range;
+pub use alias::Alias;
+pub use range::{Family, Range};
 
 /// This release's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

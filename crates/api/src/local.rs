@@ -1,13 +1,13 @@
 //! The kinds that live in a member cluster. The controller writes every spec.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Range, Slot, broker::Gateway, settings::Network};
+use crate::{Alias, Range, Slot, broker::Gateway, settings::Network};
 
 /// This cluster, as its nodes need to know it. There is one, named `local`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,7 +33,11 @@ pub struct LocalClusterSpec {
     pub alias_ranges: Vec<Range>,
     pub pod_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
+    /// Where in the alias ranges the pods appear, to the members that need that.
+    pub aliases: Vec<Alias>,
     pub gateways: Vec<LocalGateway>,
+    /// The largest packet that the tunnels to each member were last found to carry.
+    pub path_mtus: BTreeMap<String, u32>,
     /// The latest revision of this cluster's advertisement that the broker was seen to hold.
     pub revision: i64,
     /// Every node is to remove what Tombolo made there.
@@ -64,6 +68,7 @@ pub struct LocalGateway {
 #[kube(doc = "Another member of the Tombolo set.", namespaced, status = "Conditions")]
 #[kube(derive = "PartialEq")]
 #[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Alias","type":"string","jsonPath":".spec.routedAliasRanges"}"#)]
 #[kube(printcolumn = r#"{"name":"Services","type":"string","jsonPath":".spec.serviceRanges"}"#)]
 #[kube(
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Routed')].reason"}"#
@@ -78,9 +83,27 @@ pub struct PeerClusterSpec {
     pub transit_ranges: Vec<Range>,
     /// Reserved by its Membership.
     pub alias_ranges: Vec<Range>,
+    /// Those that are seen as they are.
     pub pod_ranges: Vec<Range>,
+    /// The alias ranges in which its other pods are seen.
+    pub routed_alias_ranges: Vec<Range>,
+    /// Where in them.
+    pub aliases: Vec<Alias>,
     pub service_ranges: Vec<Range>,
+    /// Empty while it sees all of this cluster's pods as they are.
+    pub sees_us: Sight,
+    pub relays: bool,
     pub gateways: Vec<Gateway>,
+}
+
+/// How another member sees this cluster's pods.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Sight {
+    /// These as they are.
+    pub pod_ranges: Vec<Range>,
+    /// All others in these.
+    pub alias_ranges: Vec<Range>,
 }
 
 /// A node's addresses. It has the node's name, and the node's route agent writes the status.
@@ -149,6 +172,15 @@ pub struct Tunnel {
     pub damped: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// The member and node that pass it on. A direct tunnel has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relay: Option<String>,
+    /// The remote gateway's candidates that do not answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silent_candidates: Vec<String>,
+    /// The largest packet that it carries, once measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub round_trip_micros: Option<u32>,
     #[serde(default)]
@@ -176,7 +208,22 @@ pub struct Conditions {
 impl PeerClusterSpec {
     /// Every range that leads to this peer.
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
-        self.transit_ranges.iter().chain(&self.pod_ranges).chain(&self.service_ranges).copied()
+        self.balanced_ranges().chain(self.service_ranges.iter().copied())
+    }
+
+    /// Those that any of its gateways serves.
+    pub fn balanced_ranges(&self) -> impl Iterator<Item = Range> {
+        self.transit_ranges.iter().chain(&self.pod_ranges).chain(&self.routed_alias_ranges).copied()
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        !self.pod_ranges.is_empty() || !self.routed_alias_ranges.is_empty()
+    }
+
+    /// Each of its pod ranges that is routed, with the range in which it is seen here.
+    pub fn pods_as_seen(&self) -> Vec<Alias> {
+        let unchanged = self.pod_ranges.iter().map(|&real| Alias { real, alias: real });
+        unchanged.chain(self.aliases.iter().copied()).collect()
     }
 }
 

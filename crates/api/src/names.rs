@@ -18,6 +18,8 @@ pub const CONTROLLER_LEASE: &str = "tombolo-controller";
 
 /// The broker's namespace, and the name of its Helm release and its ConfigMap.
 pub const BROKER: &str = "tombolo-broker";
+/// The broker's ConfigMap of the addresses that members have, or lately had.
+pub const LEDGER_CONFIG_MAP: &str = "tombolo-ledger";
 pub const BROKER_READER_ROLE: &str = "tombolo-broker-reader";
 pub const BROKER_WRITER_ROLE: &str = "tombolo-broker-writer";
 
@@ -25,8 +27,10 @@ pub const BROKER_WRITER_ROLE: &str = "tombolo-broker-writer";
 pub const GATEWAY_LABEL: &str = "tombolo.dev/gateway";
 /// Marks a gateway label that Tombolo set, and so may take away.
 pub const CHOSEN_ANNOTATION: &str = "tombolo.dev/gateway-chosen";
-/// On a gateway's node: an address that leads to it from other clusters.
+/// On a gateway's node: addresses or DNS names that lead to it from other clusters.
 pub const PUBLIC_ADDRESS_ANNOTATION: &str = "tombolo.dev/public-address";
+/// On a node: the slot that it holds whenever it is a gateway. On a LoadBalancer: the slot behind it.
+pub const SLOT_KEY: &str = "tombolo.dev/slot";
 /// On the settings ConfigMap: the cluster is to leave the set.
 pub const LEAVE_ANNOTATION: &str = "tombolo.dev/leave";
 

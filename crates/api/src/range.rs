@@ -1,6 +1,11 @@
 //! Address ranges of either family.
 
-use std::{borrow::Cow, fmt, net::IpAddr, str::FromStr};
+use std::{
+    borrow::Cow,
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    str::FromStr,
+};
 
 use ipnetwork::IpNetwork;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -11,12 +16,67 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "String", into = "String")]
 pub struct Range(IpNetwork);
 
+/// Spelled as Kubernetes does.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum Family {
+    #[default]
+    #[serde(rename = "IPv4")]
+    V4,
+    #[serde(rename = "IPv6")]
+    V6,
+}
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidRange {
     #[error("{0:?} is not an address range: write it like 10.244.0.0/16")]
     Malformed(String),
     #[error("{given} has host bits set: write {meant}")]
     HostBits { given: IpNetwork, meant: Range },
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::BOTH.into_iter().find(|family| family.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::V4 => "IPv4",
+            Self::V6 => "IPv6",
+        }
+    }
+
+    pub fn everything(self) -> Range {
+        Range(IpNetwork::from(self.address(0))).widened(0)
+    }
+
+    /// Those of `ranges` that are of this family.
+    pub fn among<'a>(self, ranges: impl IntoIterator<Item = &'a Range>) -> Vec<Range> {
+        ranges.into_iter().copied().filter(|range| range.family() == self).collect()
+    }
+
+    /// Bits beyond the family's width are dropped.
+    fn address(self, bits: u128) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::from_bits(bits as u32).into(),
+            Self::V6 => Ipv6Addr::from_bits(bits).into(),
+        }
+    }
+
+    fn width(self) -> u8 {
+        match self {
+            Self::V4 => 32,
+            Self::V6 => 128,
+        }
+    }
 }
 
 impl Range {
@@ -36,6 +96,63 @@ impl Range {
 
     pub fn is_ipv4(self) -> bool {
         self.0.is_ipv4()
+    }
+
+    pub fn family(self) -> Family {
+        Family::of(self.first())
+    }
+
+    /// The range of at most `prefix` bits that holds this one.
+    pub fn widened(self, prefix: u8) -> Self {
+        Self::around(self.first(), prefix.min(self.prefix())).unwrap_or(self)
+    }
+
+    /// The address with exactly the host bits set.
+    pub fn host_mask(self) -> IpAddr {
+        self.family().address(self.host_bits())
+    }
+
+    /// The address in this range that has the host bits of `address`.
+    pub fn with_host_of(self, address: IpAddr) -> IpAddr {
+        self.family().address(bits(self.first()) | (bits(address) & self.host_bits()))
+    }
+
+    /// The part of `prefix` bits that has this `index`, counted from 0, if there are so many.
+    pub fn part(self, prefix: u8, index: u128) -> Option<Self> {
+        let size = 1_u128.checked_shl(self.family().width().checked_sub(prefix)?.into())?;
+        let offset = index.checked_mul(size).filter(|offset| *offset <= self.host_bits())?;
+        let first = self.family().address(bits(self.first()) | offset);
+        Self::around(first, prefix).filter(|part| self.covers(*part))
+    }
+
+    pub fn halves(self) -> Option<[Self; 2]> {
+        let half = |index| self.part(self.prefix() + 1, index);
+        Some([half(0)?, half(1)?])
+    }
+
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        self.overlaps(other).then_some(if self.covers(other) { other } else { self })
+    }
+
+    /// The addresses that are in both lists.
+    pub fn common(these: &[Self], those: &[Self]) -> Vec<Self> {
+        Self::union(these.iter().flat_map(|a| those.iter().filter_map(|b| a.intersection(*b))))
+    }
+
+    /// The addresses of `ranges` that are in none of `holes`.
+    pub fn without(ranges: &[Self], holes: &[Self]) -> Vec<Self> {
+        let rest = |&range: &Self| {
+            let holes: Vec<Self> =
+                holes.iter().copied().filter(|hole| hole.overlaps(range)).collect();
+            match range.halves() {
+                _ if holes.is_empty() => vec![range],
+                Some(halves) if !holes.iter().any(|hole| hole.covers(range)) => {
+                    Self::without(&halves, &holes)
+                }
+                _ => Vec::new(),
+            }
+        };
+        ranges.iter().flat_map(rest).collect()
     }
 
     pub fn contains(self, address: IpAddr) -> bool {
@@ -74,8 +191,20 @@ impl Range {
         merged
     }
 
-    fn parent(self) -> Option<Self> {
+    pub fn parent(self) -> Option<Self> {
         Self::around(self.first(), self.prefix().checked_sub(1)?)
+    }
+
+    fn host_bits(self) -> u128 {
+        let count = self.family().width() - self.prefix();
+        1_u128.checked_shl(count.into()).map_or(u128::MAX, |size| size - 1)
+    }
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
     }
 }
 
@@ -187,6 +316,17 @@ mod tests {
             let union: Vec<IpAddr> =
                 Range::union(given).into_iter().flat_map(Range::addresses).collect();
             prop_assert_eq!(union, Vec::from_iter(expected));
+        }
+
+        #[test]
+        fn what_is_common_and_what_is_left_are_as_for_sets(
+            lists in prop::array::uniform2(prop::collection::vec((any::<u8>(), 121u8..=128), 0..10)),
+        ) {
+            let range = |(last, prefix)| Range::around([0xfd00, 0, 0, 0, 0, 0, 0, u16::from(last)].into(), prefix).unwrap();
+            let [a, b] = lists.map(|list| Vec::from_iter(list.into_iter().map(range)));
+            let set = |ranges: &[Range]| BTreeSet::from_iter(ranges.iter().flat_map(|r| r.addresses()));
+            prop_assert_eq!(set(&Range::without(&a, &b)), &set(&a) - &set(&b));
+            prop_assert_eq!(set(&Range::common(&a, &b)), &set(&a) & &set(&b));
         }
     }
 }

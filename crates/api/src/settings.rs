@@ -19,6 +19,9 @@ pub struct Settings {
     /// Replace the discovered service ranges.
     #[serde(rename = "serviceCIDRs")]
     pub service_ranges: Vec<Range>,
+    pub overlaps: Overlaps,
+    /// Find the pods that are outside their node's `spec.podCIDR`.
+    pub watch_pods: bool,
     pub gateway: GatewaySettings,
     pub services: ServiceSettings,
 }
@@ -34,6 +37,17 @@ pub struct Network {
     /// Spread flows over gateways by their ports too. It sets a host-wide sysctl.
     pub hash_on_ports: bool,
     pub probes: Probes,
+    /// Pass on the tunnels of members that cannot reach each other.
+    pub relay: bool,
+}
+
+/// What to do when another member's pod range collides with something.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Overlaps {
+    #[default]
+    Alias,
+    Refuse,
 }
 
 /// How soon a dead path is noticed, and a flapping one trusted again.
@@ -69,6 +83,8 @@ pub struct Ports {
     pub vxlan: u16,
     /// The first of the WireGuard cable's four.
     pub wireguard: u16,
+    /// Where a gateway takes the knocks that come to the cables' ports. It is never on the wire.
+    pub knocks: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,10 +155,13 @@ impl Settings {
 
     fn parse(json: &str) -> Result<Self, String> {
         let settings: Self = serde_json::from_str(json).map_err(|error| error.to_string())?;
-        let Ports { nodes, vxlan, wireguard } = settings.network.ports;
+        let Ports { nodes, vxlan, wireguard, knocks } = settings.network.ports;
         let lanes = wireguard..wireguard.saturating_add(SLOTS.into());
         if nodes == vxlan || lanes.contains(&nodes) {
             return Err(format!("ports.nodes and a cable both use port {nodes}: change one"));
+        }
+        if [nodes, vxlan].contains(&knocks) || lanes.contains(&knocks) {
+            return Err(format!("ports.knocks and another both use port {knocks}: change one"));
         }
         Ok(settings)
     }
@@ -156,6 +175,7 @@ impl Default for Network {
             mtu: 1500,
             hash_on_ports: false,
             probes: Probes::default(),
+            relay: true,
         }
     }
 }
@@ -173,7 +193,7 @@ impl Default for Probes {
 
 impl Default for Ports {
     fn default() -> Self {
-        Self { nodes: 4801, vxlan: 4802, wireguard: 51830 }
+        Self { nodes: 4801, vxlan: 4802, wireguard: 51830, knocks: 4805 }
     }
 }
 

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    Family,
     mcs::{Port, Shape},
     names::{self, ALL, LOCAL},
 };
@@ -35,7 +36,10 @@ pub struct SharedServiceSpec {
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "tombolo.dev", version = "v1alpha1", kind = "SharedSlice", category = "tombolo")]
 #[kube(doc = "Some endpoints of a service that a member exports.", namespaced)]
+#[serde(rename_all = "camelCase")]
 pub struct SharedSliceSpec {
+    #[serde(default)]
+    pub address_type: Family,
     /// Each has the name of a port of the Service, and the number that the endpoints listen on.
     pub ports: Vec<Port>,
     #[schemars(length(max = 1000))]

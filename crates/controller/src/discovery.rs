@@ -11,12 +11,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tombolo_api::{
+    Family,
     condition::{self, ON_BROKER, Verdict},
     local::{Conditions, LocalClusterSpec},
     names,
     settings::ServiceSettings,
 };
 use tombolo_daemon::{Task, Wakeup, api};
+use tombolo_plan::admission::Local;
 use tombolo_services::{Context, Peer, Services};
 
 use crate::{broker::Roster, objects::Objects};
@@ -52,6 +54,7 @@ impl Discovery {
     pub fn run(
         &mut self,
         cluster: &LocalClusterSpec,
+        local: &Local,
         settings: &ServiceSettings,
         roster: Option<&Roster>,
         objects: &Objects,
@@ -75,21 +78,28 @@ impl Discovery {
             (None, _) => (None, BTreeMap::new()),
         };
         self.note_reached(reached);
-        let accepted =
-            objects.peers.list().into_iter().filter(|peer| !peer.spec.pod_ranges.is_empty());
+        let accepted = objects.peers.list().into_iter().filter(|peer| peer.spec.is_accepted());
         let peers = accepted.map(|peer| {
             let name = peer.name_any();
             let namespace =
                 namespaces.remove(&name).unwrap_or_else(|| names::member_namespace(&name));
             let reachable = peer.spec.routed && self.lately_reached.contains_key(&name);
             let is_forgotten = condition::find(Conditions::of(&peer.status), ON_BROKER).is_some();
-            (
-                namespace,
-                Peer { name, pod_ranges: peer.spec.pod_ranges.clone(), reachable, is_forgotten },
-            )
+            (namespace, Peer { name, pods: peer.spec.pods_as_seen(), reachable, is_forgotten })
         });
         let (member, cluster_set) = (cluster.member.clone(), cluster.cluster_set.clone());
+        // A cluster that does not tell its service range is taken to have one wherever it has pods.
+        let has = |family: &Family| {
+            !family.among(&local.pod_ranges).is_empty()
+                && (local.service_ranges.is_empty()
+                    || !family.among(&local.service_ranges).is_empty())
+        };
+        let hosts = local.node_addresses.iter().chain(&local.api_server_addresses).copied();
         let context = Context {
+            families: Family::BOTH.into_iter().filter(has).collect(),
+            hosts_among_pods: hosts
+                .filter(|host| local.mixed_ranges.iter().any(|range| range.contains(*host)))
+                .collect(),
             member,
             cluster_set,
             settings: settings.clone(),

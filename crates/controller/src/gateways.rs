@@ -11,9 +11,8 @@ use serde_json::json;
 use tokio::time::Instant;
 use tombolo_api::{
     SLOTS,
-    broker::{Candidate, Gateway, Lane},
     condition::{GATEWAYS_ASSIGNED, KEYS_CURRENT, Verdict},
-    local::{GatewayNode, GatewayNodeSpec, LocalClusterSpec, LocalGateway},
+    local::{GatewayNode, GatewayNodeSpec, LocalClusterSpec, LocalGateway, TunnelState},
     names::{CHOSEN_ANNOTATION, GATEWAY_LABEL},
     settings::GatewaySettings,
     text,
@@ -22,11 +21,15 @@ use tombolo_daemon::api;
 use tombolo_plan::{
     allocation,
     choice::{self, Label},
+    layout::Layout,
     rotation,
     vigil::{Fitness, Vigil},
 };
 
-use crate::objects::{Objects, sync};
+use crate::{
+    nodes::NodeFacts,
+    objects::{Objects, sync},
+};
 
 pub struct Gateways {
     vigil: Vigil,
@@ -44,6 +47,7 @@ impl Gateways {
         objects: &Objects,
         cluster: &mut LocalClusterSpec,
         settings: &GatewaySettings,
+        (nodes, layout): (&[NodeFacts], &Layout),
         broker_answers: bool,
     ) -> Result<Vec<(&'static str, Verdict)>> {
         let reports = objects
@@ -54,10 +58,15 @@ impl Gateways {
         let patience = Duration::from_secs(settings.replace_after_seconds.into());
         self.vigil.observe(reports.collect(), patience, broker_answers, self.started.elapsed());
         if cluster.member.is_empty() {
-            return self.give_slots(objects, cluster, settings).await.map(|()| Vec::new());
+            return self
+                .give_slots(objects, cluster, settings, nodes, layout)
+                .await
+                .map(|()| Vec::new());
         }
         let refusal = label(objects, settings, &self.vigil).await?;
-        self.give_slots(objects, cluster, settings).await?;
+        // With the labels that were just set.
+        self.give_slots(objects, cluster, settings, &objects.node_facts(), layout).await?;
+        note_path_mtus(objects, cluster);
         let keys = rotation::advance(
             &mut cluster.gateways,
             settings.key_generation,
@@ -84,10 +93,12 @@ impl Gateways {
         objects: &Objects,
         cluster: &mut LocalClusterSpec,
         settings: &GatewaySettings,
+        all_nodes: &[NodeFacts],
+        layout: &Layout,
     ) -> Result<()> {
-        let mut addressed = objects.address_nodes(cluster).await?;
+        let mut addressed = objects.address_nodes(cluster, all_nodes, layout).await?;
         let is_labelled = |label| matches!(label, Label::Chosen | Label::Gateway);
-        let mut nodes = objects.node_facts();
+        let mut nodes = Vec::from_iter(all_nodes);
         nodes.retain(|node| {
             addressed.contains_key(&node.name)
                 && self.vigil.is_on_duty(&node.name, is_labelled(node.as_gateway.label))
@@ -95,7 +106,12 @@ impl Gateways {
         let slot_of = |name| objects.gateways.get(name)?.spec.slot;
         let held: BTreeMap<_, _> =
             nodes.iter().map(|node| (node.name.as_str(), slot_of(&node.name))).collect();
-        let slots = allocation::slots(&held, |name| self.vigil.fitness(name) == Fitness::Dead);
+        // Of two nodes with one pin, a gateway comes before another node, and then the first by name.
+        let claimants = all_nodes.iter().rev().chain(nodes.iter().rev().copied());
+        let pins =
+            claimants.filter_map(|node| Some((node.pinned_slot?, node.name.as_str()))).collect();
+        let slots =
+            allocation::slots(&held, &pins, |name| self.vigil.fitness(name) == Fitness::Dead);
 
         let before = std::mem::take(&mut cluster.gateways);
         for node in &nodes {
@@ -170,24 +186,25 @@ pub async fn label(
     Ok(None)
 }
 
-/// The gateways that have made their keys, as other clusters need to know them.
-pub fn advertised(objects: &Objects, cluster: &LocalClusterSpec) -> Vec<Gateway> {
-    let advertise = |gateway: &LocalGateway| {
-        let node = objects.node(&gateway.node)?;
-        let keys = objects.gateways.get(&gateway.node)?.status.as_ref()?.public_keys.clone();
-        let lanes = (0..SLOTS).zip(keys).map(|(slot, public_key)| {
-            let port = cluster.network.lane_port(slot);
-            let candidates = node.candidates.iter().map(|&address| Candidate { address, port });
-            Lane { slot, public_key, port, candidates: candidates.collect() }
-        });
-        Some(Gateway {
-            slot: gateway.slot,
-            node: gateway.node.clone(),
-            transit_addresses: gateway.transit_addresses.clone(),
-            lanes: Some(lanes.collect::<Vec<_>>()).filter(|lanes| !lanes.is_empty())?,
-        })
-    };
-    cluster.gateways.iter().filter_map(advertise).collect()
+/// Workers learn by this what the gateways have measured. A figure stays while no tunnel is up.
+fn note_path_mtus(objects: &Objects, cluster: &mut LocalClusterSpec) {
+    let reports: Vec<_> =
+        cluster.gateways.iter().filter_map(|gateway| objects.gateways.get(&gateway.node)).collect();
+    let tunnels = reports
+        .iter()
+        .filter_map(|report| report.status.as_ref())
+        .flat_map(|status| &status.tunnels);
+    let mut least: BTreeMap<&String, (bool, u32)> = BTreeMap::new();
+    for tunnel in tunnels.filter(|tunnel| tunnel.state == TunnelState::Up) {
+        // A relayed tunnel counts only where none is direct.
+        let Some(figure) = tunnel.mtu.map(|mtu| (tunnel.relay.is_some(), mtu)) else { continue };
+        least
+            .entry(&tunnel.member)
+            .and_modify(|least| *least = figure.min(*least))
+            .or_insert(figure);
+    }
+    cluster.path_mtus.extend(least.into_iter().map(|(member, (_, mtu))| (member.clone(), mtu)));
+    cluster.path_mtus.retain(|member, _| objects.peers.get(member).is_some());
 }
 
 /// Says what is wrong with the gateways, if anything.

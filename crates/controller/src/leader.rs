@@ -4,30 +4,36 @@
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::{core::v1::ConfigMap, networking::v1::ServiceCIDR};
 use kube::{Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout_at};
 use tombolo_api::{
-    VERSION,
+    Range, VERSION,
     broker::AdvertisementSpec,
-    condition::{JOINED, RANGES_ACCEPTED, Verdict, reason},
+    condition::{ADDRESSES_OFFERED, JOINED, RANGES_ACCEPTED, Verdict, reason},
     invitation::Invitation,
     local::LocalClusterSpec,
     names,
     settings::Settings,
+    text,
 };
-use tombolo_daemon::{Wakeup, api};
+use tombolo_daemon::{Mirror, OnBreak, Wakeup, api};
 use tombolo_plan::{
     admission::{self, Local},
+    aliases,
+    layout::Layout,
     recall::Recalled,
 };
 
 use crate::{
     broker::{Intent, Link, Roster},
     discovery::Discovery,
-    gateways::{self, Gateways},
+    gateways::Gateways,
     leave,
+    nodes::NodeFacts,
     objects::{Objects, set_conditions},
+    offers::Offers,
+    pod_network::PodNetwork,
     survey::{self, Survey},
 };
 
@@ -36,6 +42,11 @@ struct Leader {
     wakeup: Wakeup,
     objects: Objects,
     survey: Option<(Survey, Instant)>,
+    service_cidrs: Option<Mirror<ServiceCIDR>>,
+    pod_network: PodNetwork,
+    /// As last planned from.
+    layout: Option<Layout>,
+    offers: Offers,
     link: Option<Link>,
     discovery: Discovery,
     gateways: Gateways,
@@ -43,12 +54,18 @@ struct Leader {
 
 const RESURVEY: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
+/// Bounds the work that pods cause by changing.
+const BETWEEN_LAYOUTS: Duration = Duration::from_millis(100);
 
 pub async fn run(client: Client) -> Infallible {
     let wakeup = Wakeup::default();
     let objects = Objects::watch(&client, &wakeup);
     let discovery = Discovery::new(&client, &wakeup);
     let mut leader = Leader {
+        offers: Offers::watch(&client, &wakeup),
+        service_cidrs: None,
+        pod_network: PodNetwork::default(),
+        layout: None,
         client,
         wakeup,
         objects,
@@ -63,7 +80,7 @@ pub async fn run(client: Client) -> Infallible {
             failures = 0;
             let changes = [leader.discovery.next_change(), leader.gateways.next_change()];
             let due = changes.into_iter().flatten().fold(Instant::now() + RESURVEY, Instant::min);
-            let _ = timeout_at(due, leader.wakeup.notified()).await;
+            let _ = timeout_at(due, leader.news()).await;
             continue;
         };
         // A first failure is usually a write that lost a race.
@@ -76,10 +93,28 @@ pub async fn run(client: Client) -> Infallible {
 }
 
 impl Leader {
+    async fn news(&self) {
+        let new_layout = async {
+            loop {
+                self.pod_network.changed.notified().await;
+                if self.pod_network.layout(&self.objects.node_facts()) != self.layout {
+                    break;
+                }
+                sleep(BETWEEN_LAYOUTS).await;
+            }
+        };
+        tokio::select! {
+            () = self.wakeup.notified() => {}
+            () = new_layout => {}
+        }
+    }
+
     async fn reconcile(&mut self) -> Result<()> {
         let survey = self.survey().await?;
         let settings_map = self.objects.settings.get(names::SETTINGS_CONFIG_MAP);
-        let Some(settings_map) = settings_map.filter(|_| self.objects.are_loaded()) else {
+        let Some(settings_map) =
+            settings_map.filter(|_| self.objects.are_loaded() && self.offers.are_loaded())
+        else {
             return Ok(());
         };
         let stored = self.objects.cluster.get(names::LOCAL_CLUSTER);
@@ -105,7 +140,13 @@ impl Leader {
 
         let was_member = !cluster.member.is_empty();
         let verdicts = match read_settings(&settings_map) {
-            Ok(settings) => self.take_part(&mut cluster, &settings, &survey, roster).await?,
+            Ok(settings) => {
+                let nodes = self.objects.node_facts();
+                self.pod_network.follow(&self.client, &settings, &survey);
+                self.layout = self.pod_network.layout(&nodes);
+                let Some(layout) = self.layout.clone() else { return Ok(()) };
+                self.take_part(&mut cluster, &settings, &survey, (&nodes, &layout), roster).await?
+            }
             Err(problem) => vec![(JOINED, problem)],
         };
         let saved = self.objects.save_cluster(cluster).await?;
@@ -124,19 +165,19 @@ impl Leader {
         cluster: &mut LocalClusterSpec,
         settings: &Settings,
         survey: &Survey,
+        (nodes, layout): (&[NodeFacts], &Layout),
         mut roster: Result<Roster, Verdict>,
     ) -> Result<Vec<(&'static str, Verdict)>> {
-        let nodes = self.objects.node_facts();
         let invitation = self.link.as_ref().map(|link| &link.invitation);
         let member = invitation.map_or(&cluster.member, |invitation| &invitation.member);
-        let mut local = survey.local(member, settings, &nodes, roster.as_ref().ok());
+        let mut local = survey.local(member, settings, nodes, layout, roster.as_ref().ok());
         let mut verdicts = Vec::new();
         if cluster.member.is_empty() {
             roster = roster.and_then(|roster| {
-                survey::check_ranges(&local, &nodes, Some(&roster)).map(|()| roster)
+                survey::check_ranges(&local, layout, Some(&roster)).map(|()| roster)
             });
         } else if !settings.pod_ranges.is_empty()
-            && let Err(refusal) = survey::check_ranges(&local, &nodes, roster.as_ref().ok())
+            && let Err(refusal) = survey::check_ranges(&local, layout, roster.as_ref().ok())
         {
             // A slip in a value must not take a working cluster off the network.
             local.pod_ranges.clone_from(&cluster.pod_ranges);
@@ -154,11 +195,23 @@ impl Leader {
         cluster.network = settings.network;
         cluster.pod_ranges.clone_from(&local.pod_ranges);
         cluster.service_ranges.clone_from(&local.service_ranges);
+        let without_room = self.place_aliases(cluster, layout, roster.as_ref().ok());
+        if verdicts.is_empty() {
+            verdicts.extend(without_room.map(|refusal| (RANGES_ACCEPTED, refusal)));
+        }
         if cluster.member.is_empty() {
             self.objects.save_peers(BTreeMap::new(), BTreeMap::new()).await?;
         }
         verdicts.extend(
-            self.gateways.assign(&self.objects, cluster, &settings.gateway, roster.is_ok()).await?,
+            self.gateways
+                .assign(&self.objects, cluster, &settings.gateway, (nodes, layout), roster.is_ok())
+                .await?,
+        );
+        verdicts.extend(
+            self.offers
+                .maintain(&self.objects, cluster)
+                .await?
+                .map(|mistakes| (ADDRESSES_OFFERED, mistakes)),
         );
         let shares_services = settings.services.enabled;
         let joined = match &roster {
@@ -168,6 +221,7 @@ impl Leader {
         if shares_services && !cluster.member.is_empty() {
             verdicts.extend(self.discovery.run(
                 cluster,
+                &local,
                 &settings.services,
                 roster.as_ref().ok(),
                 &self.objects,
@@ -178,6 +232,38 @@ impl Leader {
         }
         verdicts.insert(0, (JOINED, joined));
         Ok(verdicts)
+    }
+
+    /// Says so if a member that needs this cluster's alias cannot reach some of its pods.
+    fn place_aliases(
+        &self,
+        cluster: &mut LocalClusterSpec,
+        layout: &Layout,
+        roster: Option<&Roster>,
+    ) -> Option<Verdict> {
+        // After a reinstall only the broker remembers.
+        let published = roster
+            .and_then(|roster| roster.listing.own.as_ref())
+            .filter(|_| cluster.aliases.is_empty());
+        let held = published.map_or(&cluster.aliases, |own| &own.aliases);
+        let (placed, mut left) = aliases::assign(held, &layout.in_use(), &cluster.alias_ranges);
+        cluster.aliases = placed;
+        let peers = self.objects.peers.list();
+        let is_missed = |range: &Range| {
+            let mut sights = peers.iter().map(|peer| &peer.spec.sees_us);
+            sights.any(|sight| {
+                !range.family().among(&sight.alias_ranges).is_empty()
+                    && !Range::without(&[*range], &sight.pod_ranges).is_empty()
+            })
+        };
+        left.retain(is_missed);
+        let message = format!(
+            "the alias block {} is full, so members that need it cannot reach the pods in {}. On the broker, add another with `tombolo invite {} --alias RANGE`",
+            text::list(left.first()?.family().among(&cluster.alias_ranges)),
+            text::short_list(&left),
+            cluster.member
+        );
+        Some(Verdict::bad("AliasBlockFull", message))
     }
 
     /// Takes in the other members, and tells them of this one.
@@ -191,15 +277,28 @@ impl Leader {
     ) -> Result<Verdict> {
         let (listing, before) = (&roster.listing, self.objects.peer_specs());
         let Recalled { members, kept } = listing.recall(local, &before);
-        self.objects.save_peers(admission::admit(local, &members, &before), kept).await?;
+        self.objects
+            .save_peers(
+                admission::admit(local, &members, &listing.with_published_views(before)),
+                kept,
+            )
+            .await?;
         let spec = AdvertisementSpec {
             cluster_uid: survey.cluster_uid.clone(),
             version: VERSION.into(),
             revision: cluster.revision,
             cable: cluster.network.cable,
             pod_ranges: cluster.pod_ranges.clone(),
+            mixed_ranges: local.mixed_ranges.clone(),
+            aliases: cluster.aliases.clone(),
+            overlaps: local.overlaps,
             service_ranges: cluster.service_ranges.clone(),
-            gateways: gateways::advertised(&self.objects, cluster),
+            relays: cluster.network.relay,
+            gateways: self.offers.gateways(
+                &self.objects,
+                cluster,
+                listing.own.as_ref().map_or(&[], |own| &own.gateways),
+            ),
             views: listing.views(&self.objects.peer_specs()),
         };
         if let Some(link) = &self.link {
@@ -231,11 +330,24 @@ impl Leader {
     }
 
     async fn survey(&mut self) -> Result<Survey> {
-        if let Some((survey, _)) = self.survey.as_ref().filter(|(_, at)| at.elapsed() < RESURVEY) {
-            return Ok(survey.clone());
+        let mut survey = match self.survey.as_ref().filter(|(_, at)| at.elapsed() < RESURVEY) {
+            Some((recent, _)) => recent.clone(),
+            None => self
+                .survey
+                .insert((Survey::take(&self.client, names::NAMESPACE).await?, Instant::now()))
+                .0
+                .clone(),
+        };
+        if survey.has_service_cidrs {
+            let watch = || Mirror::all(&self.client, &self.wakeup, OnBreak::Reload);
+            let watched = self.service_cidrs.get_or_insert_with(watch).list();
+            let cidrs =
+                watched.iter().filter_map(|object| object.spec.as_ref()?.cidrs.as_ref()).flatten();
+            let ranges: Vec<Range> = cidrs.filter_map(|cidr| cidr.parse().ok()).collect();
+            if !ranges.is_empty() {
+                survey.service_ranges = ranges;
+            }
         }
-        let survey = Survey::take(&self.client, names::NAMESPACE).await?;
-        self.survey = Some((survey.clone(), Instant::now()));
         Ok(survey)
     }
 }

@@ -3,6 +3,7 @@
 //! It turns the broker's objects into local ones, and gives nodes addresses and gateways slots.
 
 pub mod broker;
+pub mod cni;
 mod discovery;
 mod election;
 mod gateways;
@@ -10,6 +11,9 @@ mod leader;
 mod leave;
 pub mod nodes;
 mod objects;
+mod offers;
+pub mod pod_network;
+mod resolver;
 pub mod survey;
 
 use std::{convert::Infallible, net::SocketAddr, time::Duration};

@@ -5,18 +5,27 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tombolo_api::{
-    Range,
-    names::{CHOSEN_ANNOTATION, GATEWAY_LABEL, PUBLIC_ADDRESS_ANNOTATION},
+    Range, SLOTS, Slot,
+    names::{CHOSEN_ANNOTATION, GATEWAY_LABEL, PUBLIC_ADDRESS_ANNOTATION, SLOT_KEY},
 };
-use tombolo_plan::choice::{Candidate, Label};
+use tombolo_plan::{
+    candidates::{Host, PublicAddress},
+    choice::{Candidate, Label},
+};
 
 #[derive(Clone, Debug)]
 pub struct NodeFacts {
     pub name: String,
     /// Where the cluster's other nodes reach it.
     pub address: IpAddr,
-    /// Where other clusters may reach it, best first.
-    pub candidates: Vec<IpAddr>,
+    pub internal_addresses: Vec<IpAddr>,
+    pub external_addresses: Vec<IpAddr>,
+    /// From its annotation.
+    pub public_addresses: Vec<PublicAddress>,
+    pub pinned_slot: Option<Slot>,
+    /// What is wrong with its annotations, with the cure.
+    pub mistakes: Vec<String>,
+    /// From `spec.podCIDRs`, which some CNIs ignore.
     pub pod_ranges: Vec<Range>,
     pub ready: bool,
     pub cordoned: bool,
@@ -24,26 +33,37 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
-    /// Nothing for a node that cannot run Tombolo: not Linux, or without an IPv4 address.
+    /// Nothing for a node that cannot run Tombolo: not Linux, or without an address.
     pub fn of(node: &Node) -> Option<Self> {
         let (labels, annotations) = (node.labels(), node.annotations());
         if labels.get("kubernetes.io/os").is_some_and(|os| os != "linux") {
             return None;
         }
         let (spec, status) = (node.spec.as_ref()?, node.status.as_ref()?);
-        let ipv4 = |text: &String| text.trim().parse().ok().filter(IpAddr::is_ipv4);
-        let address_of = |kind: &str| {
+        let [internal, external] = ["InternalIP", "ExternalIP"].map(|kind| {
             let addresses = status.addresses.iter().flatten().filter(|a| a.type_ == kind);
-            addresses.filter_map(|address| ipv4(&address.address)).next()
-        };
-        let (internal, external) = (address_of("InternalIP"), address_of("ExternalIP"));
-        let annotated = annotations.get(PUBLIC_ADDRESS_ANNOTATION).and_then(ipv4);
-        let mut candidates = Vec::new();
-        for candidate in [annotated, internal, external].into_iter().flatten() {
-            if !candidates.contains(&candidate) {
-                candidates.push(candidate);
-            }
-        }
+            let mut addresses: Vec<IpAddr> =
+                addresses.filter_map(|address| address.address.trim().parse().ok()).collect();
+            addresses.sort_by_key(IpAddr::is_ipv6);
+            addresses
+        });
+        let (public_addresses, unreadable) = PublicAddress::parse_list(
+            annotations.get(PUBLIC_ADDRESS_ANNOTATION).map_or("", String::as_str),
+        );
+        let pin = annotations.get(SLOT_KEY);
+        let pinned_slot =
+            pin.and_then(|slot| slot.trim().parse().ok()).filter(|slot| *slot < SLOTS);
+        let name = node.name_any();
+        let unreadable = unreadable.iter().map(|entry| {
+            format!("{entry:?} in {name}'s annotation {PUBLIC_ADDRESS_ANNOTATION} is ignored: write it like 192.0.2.1, 192.0.2.1:40000 or gateway.example.com")
+        });
+        let bad_pin = pin.filter(|_| pinned_slot.is_none()).map(|_| {
+            format!(
+                "{name}'s annotation {SLOT_KEY} is ignored: write a number from 0 to {}",
+                SLOTS - 1
+            )
+        });
+        let mistakes = unreadable.chain(bad_pin).collect();
         let pod_ranges = spec.pod_cidrs.iter().flatten().filter_map(|r| r.parse::<Range>().ok());
         let ready =
             status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True");
@@ -58,18 +78,33 @@ impl NodeFacts {
             },
             healthy: ready && !cordoned,
             control_plane: labels.contains_key("node-role.kubernetes.io/control-plane"),
-            has_public_address: annotated.or(external).is_some(),
+            has_public_address: !public_addresses.is_empty()
+                || !external.is_empty()
+                || pinned_slot.is_some(),
             zone: labels.get("topology.kubernetes.io/zone").cloned(),
             ..Candidate::default()
         };
         Some(Self {
-            name: node.name_any(),
-            address: internal.or(external)?,
-            candidates,
-            pod_ranges: pod_ranges.filter(|range| range.is_ipv4()).collect(),
+            name,
+            address: *internal.first().or(external.first())?,
+            internal_addresses: internal,
+            external_addresses: external,
+            public_addresses,
+            pinned_slot,
+            mistakes,
+            pod_ranges: pod_ranges.collect(),
             ready,
             cordoned,
             as_gateway,
         })
+    }
+
+    /// Every address that is known to lead to it.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let annotated = self.public_addresses.iter().filter_map(|public| match public.host {
+            Host::Address(address) => Some(address),
+            Host::Name(_) => None,
+        });
+        self.internal_addresses.iter().chain(&self.external_addresses).copied().chain(annotated)
     }
 }

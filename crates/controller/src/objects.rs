@@ -18,7 +18,7 @@ use tombolo_api::{
     names,
 };
 use tombolo_daemon::{Mirror, Object, OnBreak, Wakeup};
-use tombolo_plan::{admission::Admission, allocation, ipv4};
+use tombolo_plan::{admission::Admission, allocation, ipv4, layout::Layout};
 
 use crate::nodes::NodeFacts;
 
@@ -70,20 +70,21 @@ impl Objects {
     pub async fn address_nodes(
         &self,
         cluster: &LocalClusterSpec,
+        nodes: &[NodeFacts],
+        layout: &Layout,
     ) -> Result<BTreeMap<String, TransitNodeSpec>> {
         let range = cluster.transit_ranges.iter().find(|range| range.is_ipv4());
-        let nodes = self.node_facts();
         let address_of = |name| ipv4(&self.transit_nodes.get(name)?.spec.transit_addresses);
         let held = nodes.iter().map(|node| (node.name.as_str(), address_of(&node.name))).collect();
         let addresses = range.map(|r| allocation::transit_addresses(*r, &held)).unwrap_or_default();
-        let spec = |NodeFacts { name, address, pod_ranges, .. }: &NodeFacts| {
+        let spec = |NodeFacts { name, address, .. }: &NodeFacts| {
             let transit_addresses = vec![*addresses.get(name.as_str())?];
             Some((
                 name.clone(),
                 TransitNodeSpec {
                     address: *address,
                     transit_addresses,
-                    pod_ranges: pod_ranges.clone(),
+                    pod_ranges: layout.nodes.get(name).cloned().unwrap_or_default(),
                 },
             ))
         };

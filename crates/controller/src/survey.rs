@@ -1,10 +1,10 @@
 //! Finds out a cluster's identity and ranges, and whether it may join.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::{
-    core::v1::{ConfigMap, Namespace, Service},
+    core::v1::{Namespace, Service},
     discovery::v1::EndpointSlice,
 };
 use kube::{
@@ -13,20 +13,30 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tombolo_api::{
-    Range, condition::Verdict, invitation::Invitation, local::LocalClusterSpec, settings::Settings,
-    text,
+    Family, Range, condition::Verdict, invitation::Invitation, local::LocalClusterSpec,
+    settings::Settings, text,
 };
 use tombolo_daemon::api::{self, bounded};
-use tombolo_plan::admission::{self, Local};
+use tombolo_plan::{
+    admission::{self, Local},
+    layout::{Layout, PodRanges},
+};
 
-use crate::{broker::Roster, nodes::NodeFacts};
+use crate::{
+    broker::Roster,
+    cni::{self, Cni},
+    nodes::NodeFacts,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
     /// The UID of kube-system, which lasts as long as the cluster.
     pub cluster_uid: String,
+    pub cni: Cni,
+    /// Whether the API server has ServiceCIDRs in a version that can be watched.
+    pub has_service_cidrs: bool,
+    pub service_ranges: Vec<Range>,
     declared_pod_ranges: Vec<Range>,
-    service_ranges: Vec<Range>,
     api_server: Vec<SocketAddr>,
 }
 
@@ -36,12 +46,16 @@ impl Survey {
     /// Changes nothing. `namespace` is one in which the caller may create a Service.
     pub async fn take(client: &Client, namespace: &str) -> Result<Self> {
         let system = bounded(Api::<Namespace>::all(client.clone()).get("kube-system")).await?;
-        let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
-        let kubeadm = bounded(config_maps.get_opt("kubeadm-config")).await?;
-        let kubeadm = kubeadm.and_then(|map| map.data?.remove("ClusterConfiguration"));
+        let kubeadm = cni::config_map(client, "kube-system", "kubeadm-config")
+            .await?
+            .remove("ClusterConfiguration");
         let declared = |key| kubeadm_ranges(kubeadm.as_deref().unwrap_or_default(), key);
 
-        let mut service_ranges = service_cidrs(client).await?;
+        let mut service_ranges = service_cidrs(client, "v1").await?;
+        let has_service_cidrs = !service_ranges.is_empty();
+        if service_ranges.is_empty() {
+            service_ranges = service_cidrs(client, "v1beta1").await?;
+        }
         if service_ranges.is_empty() {
             service_ranges = declared("serviceSubnet");
         }
@@ -50,6 +64,8 @@ impl Survey {
         }
         Ok(Self {
             cluster_uid: system.uid().context("kube-system has no UID")?,
+            cni: Cni::read(client).await?,
+            has_service_cidrs,
             declared_pod_ranges: declared("podSubnet"),
             service_ranges,
             api_server: api_server_endpoints(client).await?,
@@ -62,22 +78,34 @@ impl Survey {
         member: &str,
         settings: &Settings,
         nodes: &[NodeFacts],
+        layout: &Layout,
         roster: Option<&Roster>,
     ) -> Local {
-        let set_or = |set: &[Range], found: Vec<Range>| {
-            let ranges = if set.is_empty() { found } else { set.to_vec() };
-            Range::union(ranges.into_iter().filter(|range| range.is_ipv4()))
+        let chosen_or_found = |family: Family| {
+            Some(family.among(&settings.service_ranges))
+                .filter(|chosen| !chosen.is_empty())
+                .unwrap_or_else(|| family.among(&self.service_ranges))
         };
-        let of_nodes = nodes.iter().flat_map(|node| &node.pod_ranges);
-        let pods = self.declared_pod_ranges.iter().chain(of_nodes).copied().collect();
+        let service_ranges = Range::union(Family::BOTH.into_iter().flat_map(chosen_or_found));
+        let node_addresses: Vec<IpAddr> = nodes.iter().flat_map(NodeFacts::addresses).collect();
+        let api_server_addresses: Vec<IpAddr> =
+            self.api_server.iter().map(SocketAddr::ip).collect();
+        let hosts: Vec<Range> =
+            node_addresses.iter().chain(&api_server_addresses).map(|&host| host.into()).collect();
+        let pools = [&self.declared_pod_ranges[..], &self.cni.pools].concat();
+        let PodRanges { all, mixed } =
+            layout.ranges(&settings.pod_ranges, &pools, &hosts, &service_ranges);
         Local {
             member: member.to_owned(),
             cable: settings.network.cable,
+            overlaps: settings.overlaps,
             transit_ranges: roster.map(|r| r.membership.transit_ranges.clone()).unwrap_or_default(),
-            pod_ranges: set_or(&settings.pod_ranges, pods),
-            service_ranges: set_or(&settings.service_ranges, self.service_ranges.clone()),
-            node_addresses: nodes.iter().flat_map(|node| node.candidates.clone()).collect(),
-            api_server_addresses: self.api_server.iter().map(SocketAddr::ip).collect(),
+            alias_ranges: roster.map(|r| r.membership.alias_ranges.clone()).unwrap_or_default(),
+            pod_ranges: all,
+            mixed_ranges: mixed,
+            service_ranges,
+            node_addresses,
+            api_server_addresses,
             broker_addresses: roster.map(|r| r.broker_addresses.clone()).unwrap_or_default(),
         }
     }
@@ -110,22 +138,21 @@ pub fn check_invitation(
 /// What must hold before a cluster advertises its ranges.
 pub fn check_ranges(
     local: &Local,
-    nodes: &[NodeFacts],
+    layout: &Layout,
     roster: Option<&Roster>,
 ) -> Result<(), Verdict> {
-    if nodes.iter().all(|node| node.pod_ranges.is_empty()) {
-        let message = "no Linux node has an IPv4 spec.podCIDR, by which gateways find pods: add a \
-                       node, or run the controller manager with --allocate-node-cidrs";
+    if local.pod_ranges.is_empty() {
+        let message = "no Linux node has a spec.podCIDR or a running pod, by which gateways find pods: \
+                       add a node, and leave the value watchPods on";
         return Err(Verdict::bad("NoPodRange", message));
     }
-    for node in nodes {
+    for (node, ranges) in &layout.nodes {
         let covered = |range: &&Range| local.pod_ranges.iter().any(|own| own.covers(**range));
-        if let Some(outside) = node.pod_ranges.iter().find(|range| !covered(range)) {
+        if let Some(outside) = ranges.iter().find(|range| !covered(range)) {
             let message = format!(
-                "node {}'s pods use {outside}, which is outside the given pod ranges [{}]: \
+                "node {node}'s pods use {outside}, which is outside the given pod ranges [{}]: \
                  correct --pod-cidr (the value podCIDRs), or leave it out",
-                node.name,
-                text::list(&local.pod_ranges)
+                text::short_list(&local.pod_ranges)
             );
             return Err(Verdict::bad(BAD_RANGE, message));
         }
@@ -151,25 +178,14 @@ pub async fn api_server_endpoints(client: &Client) -> Result<Vec<SocketAddr>> {
         .collect())
 }
 
-async fn service_cidrs(client: &Client) -> Result<Vec<Range>> {
-    for version in ["v1", "v1beta1"] {
-        let kind = GroupVersionKind::gvk("networking.k8s.io", version, "ServiceCIDR");
-        let resource = ApiResource::from_gvk_with_plural(&kind, "servicecidrs");
-        let objects = Api::<DynamicObject>::all_with(client.clone(), &resource);
-        match bounded(objects.list(&ListParams::default())).await {
-            Ok(list) => {
-                let cidrs =
-                    list.iter().filter_map(|object| object.data["spec"]["cidrs"].as_array());
-                return Ok(cidrs
-                    .flatten()
-                    .filter_map(|cidr| cidr.as_str()?.parse().ok())
-                    .collect());
-            }
-            Err(error) if api::status_code(&error) == Some(404) => {}
-            Err(error) => return Err(error).context("cannot list ServiceCIDRs"),
-        }
-    }
-    Ok(Vec::new())
+async fn service_cidrs(client: &Client, version: &str) -> Result<Vec<Range>> {
+    let kind = GroupVersionKind::gvk("networking.k8s.io", version, "ServiceCIDR");
+    let resource = ApiResource::from_gvk_with_plural(&kind, "servicecidrs");
+    let objects = Api::<DynamicObject>::all_with(client.clone(), &resource);
+    let list = api::found(bounded(objects.list(&ListParams::default())).await)
+        .context("cannot list ServiceCIDRs")?;
+    let cidrs = list.iter().flatten().filter_map(|object| object.data["spec"]["cidrs"].as_array());
+    Ok(cidrs.flatten().filter_map(|cidr| cidr.as_str()?.parse().ok()).collect())
 }
 
 /// An API server without ServiceCIDRs names its range when it refuses a ClusterIP outside it.

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use netlink_packet_route::{
-    AddressFamily,
     RouteNetlinkMessage::{DelAddress, DelLink, GetAddress, NewAddress, NewLink},
-    address::{AddressAttribute, AddressMessage},
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
     link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
 };
 use nix::errno::Errno;
 use rtnetlink::{LinkUnspec, LinkVxlan, LinkWireguard};
+use tombolo_api::{Family, Range};
 use tombolo_plan::host::{Device, Owner, Vxlan, mac};
 
 use crate::{
@@ -34,7 +34,7 @@ pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &[Device]) -> Result
 }
 
 pub async fn mtu_at(netlink: &Netlink, address: IpAddr) -> Result<Option<u32>> {
-    let addresses = addresses(netlink).await?;
+    let addresses = addresses(netlink, Family::of(address)).await?;
     let Some((_, message)) = addresses.iter().find(|(held, _)| *held == address) else {
         return Ok(None);
     };
@@ -78,7 +78,9 @@ async fn configure(netlink: &Netlink, device: &Device) -> Result<()> {
     let index = link.header.index;
     sysctl::loosen_reverse_path(&device.name)?;
     sysctl::forward(&device.name)?;
-    set_address(netlink, index, device.address).await.context("cannot set its address")?;
+    set_address(netlink, index, Family::V4, Some(device.address))
+        .await
+        .context("cannot set its address")?;
 
     let mac = mac(device.address).to_vec();
     let wrong_mac =
@@ -93,8 +95,17 @@ async fn configure(netlink: &Netlink, device: &Device) -> Result<()> {
             None => "cannot set it up".into(),
         })?;
     }
+    // A device has no IPv6 until its MTU allows that.
+    if device.ipv6_address.is_some() {
+        sysctl::enable_ipv6(&device.name)?;
+    }
+    set_address(netlink, index, Family::V6, device.ipv6_address)
+        .await
+        .context("cannot set its IPv6 address")?;
     match &device.vxlan {
-        Some(vxlan) => neighbours::apply(netlink, index, vxlan).await,
+        Some(vxlan) => {
+            neighbours::apply(netlink, index, vxlan, device.ipv6_address.is_some()).await
+        }
         None => Ok(()),
     }
 }
@@ -125,36 +136,42 @@ fn is_vxlan(link: &LinkMessage, wanted: &Vxlan) -> bool {
     local == wanted.local && fixed.iter().all(|setting| data.contains(setting))
 }
 
-async fn addresses(netlink: &Netlink) -> Result<Vec<(IpAddr, AddressMessage)>> {
+/// Without the link-local ones, which the kernel makes.
+async fn addresses(netlink: &Netlink, family: Family) -> Result<Vec<(IpAddr, AddressMessage)>> {
     let mut request = AddressMessage::default();
-    request.header.family = AddressFamily::Inet;
+    request.header.family = netlink::family(family);
     let replies = netlink.dump(GetAddress(request)).await?.into_iter();
-    let addresses = replies.filter_map(|reply| match reply {
-        NewAddress(message) => {
-            Some((*attribute!(message.attributes, AddressAttribute::Local)?, message))
+    let addresses = replies.filter_map(|reply| {
+        let NewAddress(message) = reply else { return None };
+        let local = attribute!(message.attributes, AddressAttribute::Local);
+        match *local.or(attribute!(message.attributes, AddressAttribute::Address))? {
+            IpAddr::V6(address) if address.is_unicast_link_local() => None,
+            address => (Family::of(address) == family).then_some((address, message)),
         }
-        _ => None,
     });
     Ok(addresses.collect())
 }
 
-async fn set_address(netlink: &Netlink, index: u32, wanted: IpAddr) -> Result<()> {
-    let mut present = false;
-    for (address, message) in addresses(netlink).await? {
-        match (message.header.index == index, address == wanted) {
-            (true, true) => present = true,
-            (true, false) => netlink.delete(DelAddress(message)).await?,
-            (false, _) => {}
+async fn set_address(
+    netlink: &Netlink,
+    index: u32,
+    family: Family,
+    mut wanted: Option<IpAddr>,
+) -> Result<()> {
+    for (address, message) in addresses(netlink, family).await? {
+        if message.header.index == index && wanted.take_if(|wanted| *wanted == address).is_none() {
+            netlink.delete(DelAddress(message)).await?;
         }
     }
-    if !present {
-        let mut message = AddressMessage::default();
-        message.header.family = AddressFamily::Inet;
-        message.header.prefix_len = 32;
-        message.header.index = index;
-        message.attributes =
-            vec![AddressAttribute::Local(wanted), AddressAttribute::Address(wanted)];
-        netlink.replace(NewAddress(message)).await?;
+    let Some(missing) = wanted else { return Ok(()) };
+    let mut message = AddressMessage::default();
+    message.header.family = netlink::family(family);
+    message.header.prefix_len = Range::from(missing).prefix();
+    message.header.index = index;
+    if family == Family::V6 {
+        // No route could name it as a source while the kernel looks for a duplicate.
+        message.header.flags = AddressHeaderFlags::Nodad;
     }
-    Ok(())
+    message.attributes = vec![AddressAttribute::Local(missing), AddressAttribute::Address(missing)];
+    Ok(netlink.replace(NewAddress(message)).await?)
 }

@@ -57,6 +57,9 @@ impl Drift {
             libc::RTNLGRP_IPV4_ROUTE,
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV4_NETCONF,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV6_RULE,
         ];
         let firewall = [libc::NFNLGRP_NFTABLES.cast_unsigned()];
         Ok(Self {
@@ -147,7 +150,9 @@ pub(crate) fn glance() -> Glance {
 }
 
 fn concerns(event: &[u8], owner: Owner) -> bool {
-    use RouteNetlinkMessage::{DelNeighbour, DelRoute, DelRule, NewNeighbour, NewRoute, NewRule};
+    use RouteNetlinkMessage::{
+        DelAddress, DelNeighbour, DelRoute, DelRule, NewNeighbour, NewRoute, NewRule,
+    };
     let Ok(message) = NetlinkMessage::<RouteNetlinkMessage>::deserialize(event) else {
         // The parser does not know netconf events, which tell of a changed rp_filter.
         let index = event.get(NETCONF_INDEX_AT..).and_then(<[u8]>::first_chunk);
@@ -162,6 +167,11 @@ fn concerns(event: &[u8], owner: Owner) -> bool {
         }
         NetlinkPayload::InnerMessage(NewNeighbour(entry) | DelNeighbour(entry)) => {
             is_our_device(entry.header.ifindex)
+        }
+        NetlinkPayload::InnerMessage(DelAddress(address))
+            if is_our_device(address.header.index) =>
+        {
+            true
         }
         _ => names_us(event),
     }

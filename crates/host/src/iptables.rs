@@ -7,7 +7,7 @@ use nix::{
     libc,
     sys::socket::{AddressFamily, SockFlag, SockType, socket},
 };
-use tombolo_api::names::DEVICE_PREFIX;
+use tombolo_api::{Family, names::DEVICE_PREFIX};
 
 use crate::{nftables, program};
 
@@ -21,28 +21,39 @@ pub enum Backend {
 const OPENINGS: [[&str; 2]; 3] = [["FORWARD", "-i"], ["FORWARD", "-o"], ["INPUT", "-i"]];
 
 impl Backend {
-    /// `state` is what was last applied, while that is trusted.
-    pub async fn apply(self, open: bool, state: &mut Option<bool>) -> Result<()> {
-        if *state == Some(open) {
+    /// Opens these families, and closes the other. `state` is what was last applied, while that is trusted.
+    pub async fn apply(self, open: &[Family], state: &mut Option<Vec<Family>>) -> Result<()> {
+        if state.as_deref() == Some(open) {
             return Ok(());
         }
-        match self.apply_if_in_use(open).await {
-            // Most hosts forward without these rules, so failing to add them stops nothing.
-            Err(error) if open => tracing::warn!("cannot update the host's iptables: {error:#}"),
-            applied => *state = Some(applied.map(|()| open)?),
+        let mut is_applied = true;
+        for (family, iptables) in self.in_use().await? {
+            match apply_with(&iptables, open.contains(&family)).await {
+                // Most hosts forward without these rules, so failing to add them stops nothing.
+                Err(error) if !open.is_empty() => {
+                    tracing::warn!("cannot update the host's iptables: {error:#}");
+                    is_applied = false;
+                }
+                applied => applied?,
+            }
         }
+        *state = is_applied.then(|| open.to_vec());
         Ok(())
     }
 
-    /// Merely asking a back end could create its tables, so look first.
-    async fn apply_if_in_use(self, open: bool) -> Result<()> {
-        match self {
-            Self::Legacy if legacy_is_in_use() => apply_with("iptables-legacy", open).await,
-            Self::Nft if nftables::has_table("ip filter").await? => {
-                apply_with("iptables-nft", open).await
-            }
-            _ => Ok(()),
-        }
+    /// The programs whose filter tables exist. Merely asking one could create its tables.
+    async fn in_use(self) -> Result<Vec<(Family, String)>> {
+        let tables = match self {
+            Self::Legacy => Vec::new(),
+            Self::Nft => nftables::tables().await?,
+        };
+        let program = |(family, ip): (Family, &str)| match self {
+            Self::Legacy => legacy_is_in_use(ip).then(|| (family, format!("{ip}tables-legacy"))),
+            Self::Nft => tables
+                .contains(&format!("{ip} filter"))
+                .then(|| (family, format!("{ip}tables-nft"))),
+        };
+        Ok([(Family::V4, "ip"), (Family::V6, "ip6")].into_iter().filter_map(program).collect())
     }
 }
 
@@ -55,7 +66,7 @@ pub fn legacy_fingerprint() -> Option<Vec<u8>> {
     let mut info = [0_u8; 84];
     info[..6].copy_from_slice(b"filter");
     let mut length = libc::socklen_t::try_from(info.len()).ok()?;
-    let socket = legacy_is_in_use()
+    let socket = legacy_is_in_use("ip")
         .then(|| socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None))?
         .ok()?;
     // SAFETY: `info` and `length` outlive the call, and the kernel writes at most `length` bytes.
@@ -71,8 +82,8 @@ pub fn legacy_fingerprint() -> Option<Vec<u8>> {
     (status == 0).then(|| info.to_vec())
 }
 
-fn legacy_is_in_use() -> bool {
-    let tables = fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
+fn legacy_is_in_use(ip: &str) -> bool {
+    let tables = fs::read_to_string(format!("/proc/net/{ip}_tables_names")).unwrap_or_default();
     tables.lines().any(|table| table == "filter")
 }
 

@@ -3,6 +3,7 @@
 mod devices;
 mod drift;
 mod iptables;
+mod knock_socket;
 mod neighbours;
 mod netlink;
 mod nftables;
@@ -15,11 +16,12 @@ mod sysctl;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow};
-use tombolo_api::text;
+use tombolo_api::{Family, text};
 use tombolo_plan::host::{HostPlan, Owner};
 
 pub use self::{
     drift::Drift,
+    knock_socket::{KnockSocket, Visit},
     nftables::counters,
     probe_socket::{Arrival, ProbeSocket},
 };
@@ -30,9 +32,9 @@ pub struct Host {
     owner: Owner,
     netlink: Netlink,
     table: OwnedTable,
-    /// Whether the host's iptables were last opened or closed, if that is still trusted.
-    legacy_iptables: Option<bool>,
-    nft_iptables: Option<bool>,
+    /// The families in which the host's iptables were last opened, if that is still trusted.
+    legacy_iptables: Option<Vec<Family>>,
+    nft_iptables: Option<Vec<Family>>,
     glanced: drift::Glance,
 }
 
@@ -62,12 +64,12 @@ impl Host {
         failures.note(devices::apply(&self.netlink, self.owner, &plan.devices).await);
         failures.note(routes::apply(&self.netlink, self.owner, &plan.routes).await);
         failures.note(rules::apply(&self.netlink, self.owner, &plan.rules).await);
-        if plan.hash_on_ports {
-            failures.note(sysctl::hash_on_ports());
+        for &family in &plan.hash_on_ports {
+            failures.note(sysctl::hash_on_ports(family));
         }
         if self.owner == Owner::Agent {
-            let open = plan.open_host_firewall;
-            if self.legacy_iptables != Some(open) {
+            let open = &plan.open_host_firewall;
+            if self.legacy_iptables.as_ref() != Some(open) {
                 failures
                     .note(iptables::Backend::Legacy.apply(open, &mut self.legacy_iptables).await);
                 // After the repair, or the same damage again would look like no change.

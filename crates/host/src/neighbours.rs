@@ -10,9 +10,13 @@ use netlink_packet_route::{
         NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
     },
 };
-use tombolo_plan::host::{Vxlan, mac};
+use tombolo_api::Family;
+use tombolo_plan::{
+    host::{Vxlan, mac},
+    next_hop,
+};
 
-use crate::netlink::{Netlink, attribute};
+use crate::netlink::{self, Netlink, attribute};
 
 /// In the neighbour table, `address` has `mac`. In the FDB, `mac` is behind `address`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -23,19 +27,24 @@ struct Entry {
     port: Option<u16>,
 }
 
-pub async fn apply(netlink: &Netlink, index: u32, vxlan: &Vxlan) -> Result<()> {
+pub async fn apply(netlink: &Netlink, index: u32, vxlan: &Vxlan, has_ipv6: bool) -> Result<()> {
     let forwarding = vxlan.neighbours.iter().map(|neighbour| Entry {
         mac: mac(neighbour.transit).into(),
         address: neighbour.endpoint.ip(),
         port: Some(neighbour.endpoint.port()).filter(|port| *port != vxlan.port),
     });
-    let neighbours = vxlan.neighbours.iter().map(|neighbour| Entry {
-        mac: mac(neighbour.transit).into(),
-        address: neighbour.transit,
-        port: None,
-    });
     sync(netlink, index, AddressFamily::Bridge, forwarding.collect()).await.context("its FDB")?;
-    sync(netlink, index, AddressFamily::Inet, neighbours.collect()).await.context("its neighbours")
+    for family in [Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)) {
+        let neighbours = vxlan.neighbours.iter().map(|neighbour| Entry {
+            mac: mac(neighbour.transit).into(),
+            address: next_hop(family, neighbour.transit),
+            port: None,
+        });
+        sync(netlink, index, netlink::family(family), neighbours.collect())
+            .await
+            .context("its neighbours")?;
+    }
+    Ok(())
 }
 
 async fn sync(
@@ -67,7 +76,10 @@ fn read(message: &NeighbourMessage) -> Option<Entry> {
     let address = match attribute!(attributes, NeighbourAttribute::Destination)? {
         NeighbourAddress::Inet(address) => IpAddr::V4(*address),
         NeighbourAddress::Inet6(address) => IpAddr::V6(*address),
-        NeighbourAddress::Other(bytes) => IpAddr::from(<[u8; 4]>::try_from(&bytes[..]).ok()?),
+        NeighbourAddress::Other(bytes) => match <[u8; 4]>::try_from(&bytes[..]) {
+            Ok(ipv4) => ipv4.into(),
+            Err(_) => <[u8; 16]>::try_from(&bytes[..]).ok()?.into(),
+        },
         _ => return None,
     };
     let mac = attribute!(attributes, NeighbourAttribute::LinkLayerAddress)?.clone();

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io};
 
 use futures::StreamExt;
 use netlink_packet_route::{
-    RouteNetlinkMessage,
+    AddressFamily, RouteNetlinkMessage,
     link::{LinkAttribute, LinkMessage},
 };
 use nix::errno::Errno;
@@ -16,6 +16,7 @@ use rtnetlink::{
     },
 };
 use tokio::task::JoinHandle;
+use tombolo_api::Family;
 
 pub struct Netlink {
     handle: Handle,
@@ -28,8 +29,12 @@ impl Netlink {
         Ok(Self { handle, connection: tokio::spawn(connection) })
     }
 
+    /// A kernel without the family that is asked for answers with nothing, or with the others.
     pub async fn dump(&self, request: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
-        self.request(request, NLM_F_DUMP).await
+        match self.request(request, NLM_F_DUMP).await {
+            Err(error) if is(&error, Errno::EAFNOSUPPORT) => Ok(Vec::new()),
+            replies => replies,
+        }
     }
 
     /// Creates something, or changes a link that exists.
@@ -111,6 +116,17 @@ impl Drop for Netlink {
     fn drop(&mut self) {
         self.connection.abort();
     }
+}
+
+pub fn family(family: Family) -> AddressFamily {
+    match family {
+        Family::V4 => AddressFamily::Inet,
+        Family::V6 => AddressFamily::Inet6,
+    }
+}
+
+pub fn read_family(read: AddressFamily) -> Option<Family> {
+    Family::BOTH.into_iter().find(|known| family(*known) == read)
 }
 
 pub fn is(error: &io::Error, errno: Errno) -> bool {

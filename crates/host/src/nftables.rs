@@ -63,10 +63,10 @@ impl OwnedTable {
     }
 }
 
-/// Whether the host has this table, whoever made it.
-pub async fn has_table(family_and_name: &str) -> Result<bool> {
+/// The family and name of each of the host's tables, whoever made it.
+pub async fn tables() -> Result<Vec<String>> {
     let tables = program::run("nft", &["list", "tables"], "").await?;
-    Ok(tables.lines().any(|line| line.strip_prefix("table ") == Some(family_and_name)))
+    Ok(tables.lines().filter_map(|line| line.strip_prefix("table ")).map(str::to_owned).collect())
 }
 
 /// The byte counter of each element of a set in `owner`'s table.

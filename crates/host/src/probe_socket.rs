@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::{
-    libc,
+    libc, setsockopt_impl, sockopt_impl,
     sys::socket::{
         self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
         SockaddrIn, sockopt,
@@ -28,6 +28,8 @@ pub struct Arrival {
     pub device: u32,
 }
 
+sockopt_impl!(PathMtuDiscovery, SetOnly, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::c_int);
+
 impl ProbeSocket {
     /// The address need not exist yet.
     pub fn bind(address: IpAddr, port: u16) -> Result<Self> {
@@ -36,6 +38,8 @@ impl ProbeSocket {
         let socket = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
         socket::setsockopt(&socket, sockopt::IpFreebind, &true)?;
         socket::setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
+        // A probe for a size leaves whole, whatever the kernel believes of the path.
+        socket::setsockopt(&socket, PathMtuDiscovery, &libc::IP_PMTUDISC_PROBE)?;
         // A gateway hears a thousand nodes and lanes in one tick.
         socket::setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
         socket::bind(socket.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(address, port)))

@@ -2,39 +2,44 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
 };
 
 use anyhow::{Context, Result};
 use netlink_packet_route::{
-    AddressFamily,
     RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
     route::{
         RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHop,
         RouteNextHopFlags, RouteProtocol, RouteScope, RouteType,
     },
 };
-use tombolo_api::Range;
+use tombolo_api::{Family, Range};
 use tombolo_plan::host::{Hop, Owner, Route, Table, Target};
 
 use crate::{
     Failures,
-    netlink::{Netlink, attribute},
+    netlink::{self, Netlink, attribute},
 };
 
 type Indexes = BTreeMap<String, u32>;
 
+/// The bit of `RTAX_MTU`.
+const MTU_LOCK: u32 = 1 << 2;
+
 pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) -> Result<()> {
     let devices = [Owner::Agent, Owner::Gateway].into_iter().flat_map(Owner::devices);
     let indexes = netlink.indexes(devices).await?;
-    let mut request = RouteMessage::default();
-    request.header.address_family = AddressFamily::Inet;
     let mut present = BTreeMap::new();
-    for reply in netlink.dump(GetRoute(request)).await? {
-        if let NewRoute(message) = reply
-            && let Some(route) = read(&message, owner, &indexes)
-        {
-            present.insert(route, message);
+    for family in Family::BOTH {
+        let mut request = RouteMessage::default();
+        request.header.address_family = netlink::family(family);
+        for reply in netlink.dump(GetRoute(request)).await? {
+            if let NewRoute(message) = reply
+                && !message.header.flags.contains(RouteFlags::Cloned)
+                && let Some(route) = read(&message, owner, &indexes)
+            {
+                present.insert(route, message);
+            }
         }
     }
 
@@ -52,9 +57,14 @@ pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) ->
             tracing::debug!("deleting route {route}");
             // The kernel reports flags, such as "link down", that it does not accept.
             message.header.flags = RouteFlags::empty();
-            message
-                .attributes
-                .retain(|attribute| !matches!(attribute, RouteAttribute::MultiPath(_)));
+            message.attributes.retain(|attribute| {
+                matches!(
+                    attribute,
+                    RouteAttribute::Table(_)
+                        | RouteAttribute::Destination(_)
+                        | RouteAttribute::Priority(_)
+                )
+            });
             let deleted = netlink.delete(DelRoute(message)).await;
             failures.note(deleted.with_context(|| format!("deleting route {route}")));
         }
@@ -64,7 +74,7 @@ pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) ->
 
 pub fn table(message: &RouteMessage, owner: Owner) -> Option<Table> {
     let id = *attribute!(message.attributes, RouteAttribute::Table)?;
-    owner.tables().into_iter().find(|table| *table as u32 == id)
+    owner.tables().iter().copied().find(|table| *table as u32 == id)
 }
 
 fn key(route: &Route) -> (Table, Range, u32) {
@@ -99,7 +109,8 @@ fn read(message: &RouteMessage, owner: Owner, indexes: &Indexes) -> Option<Route
         },
     };
     let first = attribute!(attributes, RouteAttribute::Destination).and_then(ip);
-    let first = first.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let first =
+        first.unwrap_or(netlink::read_family(message.header.address_family)?.everything().first());
     Some(Route {
         table,
         destination: Range::around(first, message.header.destination_prefix_length)?,
@@ -110,7 +121,7 @@ fn read(message: &RouteMessage, owner: Owner, indexes: &Indexes) -> Option<Route
 
 fn write(route: &Route, indexes: &Indexes) -> Result<RouteMessage> {
     let mut message = RouteMessage::default();
-    message.header.address_family = AddressFamily::Inet;
+    message.header.address_family = netlink::family(route.destination.family());
     message.header.destination_prefix_length = route.destination.prefix();
     message.header.protocol = RouteProtocol::Kernel;
     message.header.scope = RouteScope::Universe;
@@ -129,9 +140,13 @@ fn write(route: &Route, indexes: &Indexes) -> Result<RouteMessage> {
         let hops = hops.iter().map(|hop| next_hop(hop, indexes)).collect::<Result<_>>()?;
         message.attributes.push(RouteAttribute::MultiPath(hops));
         message.attributes.extend(source.map(|source| RouteAttribute::PrefSource(source.into())));
-        message
-            .attributes
-            .extend(mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
+        if let Some(mtu) = mtu {
+            // IPv6 heeds a route's MTU in forwarding only if it is locked.
+            let lock = (!route.destination.is_ipv4()).then_some(RouteMetric::Lock(MTU_LOCK));
+            message.attributes.push(RouteAttribute::Metrics(
+                lock.into_iter().chain([RouteMetric::Mtu(*mtu)]).collect(),
+            ));
+        }
     }
     Ok(message)
 }
@@ -141,7 +156,9 @@ fn next_hop(hop: &Hop, indexes: &Indexes) -> Result<RouteNextHop> {
     next.interface_index =
         *indexes.get(&hop.device).with_context(|| format!("{} does not exist", hop.device))?;
     if let Some(via) = hop.via {
-        next.flags = RouteNextHopFlags::Onlink;
+        if via.is_ipv4() {
+            next.flags = RouteNextHopFlags::Onlink;
+        }
         next.attributes.push(RouteAttribute::Gateway(via.into()));
     }
     Ok(next)

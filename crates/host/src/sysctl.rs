@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use tombolo_api::Family;
 
 /// A container's own /proc/sys is read-only, so the chart mounts the host's here.
 const MOUNTED: &str = "/host/proc/sys/net";
-const HASH_POLICY: &str = "ipv4/fib_multipath_hash_policy";
 
 /// The two directions of a flow may use different lanes. The kernel takes the higher of this
 /// and the host-wide value, so it holds under a strict host too.
@@ -21,13 +21,21 @@ pub fn forward(device: &str) -> Result<()> {
     set_unless(&format!("ipv4/conf/{device}/forwarding"), "1", |value| value != "0")
 }
 
+pub fn enable_ipv6(device: &str) -> Result<()> {
+    set_unless(&format!("ipv6/conf/{device}/disable_ipv6"), "0", |value| value == "0")
+}
+
 /// Any policy but the default is the administrator's choice, and stays.
-pub fn hash_on_ports() -> Result<()> {
-    set_unless(HASH_POLICY, "1", |value| value != "0")
+pub fn hash_on_ports(family: Family) -> Result<()> {
+    set_unless(&hash_policy_name(family), "1", |value| value != "0")
 }
 
 pub fn hash_policy() -> Option<String> {
-    fs::read_to_string(path(HASH_POLICY)).ok()
+    fs::read_to_string(path(&hash_policy_name(Family::V4))).ok()
+}
+
+fn hash_policy_name(family: Family) -> String {
+    format!("{}/fib_multipath_hash_policy", family.name().to_lowercase())
 }
 
 fn path(name: &str) -> PathBuf {

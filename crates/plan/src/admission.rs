@@ -1,6 +1,8 @@
 //! Decides what this cluster accepts of what the other members advertise.
 
 mod claims;
+mod joining;
+mod pods;
 #[cfg(test)]
 mod tests;
 
@@ -10,22 +12,32 @@ use std::{
 };
 
 use tombolo_api::{
-    Range, SLOTS,
+    Alias, Family, Range, SLOTS,
     broker::{AdvertisementSpec, Gateway, MembershipSpec},
     condition::{Verdict, reason},
-    local::PeerClusterSpec,
-    settings::Cable,
+    local::{PeerClusterSpec, Sight},
+    settings::{Cable, Overlaps},
+    text,
 };
 
 use self::claims::{Claims, Use};
+pub use self::{
+    claims::is_unicast,
+    joining::{aliases_needed, check_joining},
+};
+use crate::candidates::MAX_CANDIDATES;
 
 /// This cluster.
 #[derive(Clone, Debug, Default)]
 pub struct Local {
     pub member: String,
     pub cable: Cable,
+    pub overlaps: Overlaps,
     pub transit_ranges: Vec<Range>,
+    pub alias_ranges: Vec<Range>,
     pub pod_ranges: Vec<Range>,
+    /// The parts of the pod ranges that other hosts may share.
+    pub mixed_ranges: Vec<Range>,
     pub service_ranges: Vec<Range>,
     /// Addresses that must never be routed into a tunnel.
     pub node_addresses: Vec<IpAddr>,
@@ -49,78 +61,34 @@ pub struct Admission {
 }
 
 const OVERLAP: &str = "RangeOverlap";
-const OVERLAP_CURE: &str = "Clusters in one set need distinct pod ranges: rebuild one with another";
-
-/// Why this cluster must not join, if any member would refuse it or be refused by it.
-pub fn check_joining(local: &Local, members: &[Member]) -> Result<(), Verdict> {
-    let refusal = |collision, cure| Verdict::bad(OVERLAP, format!("{collision}. {cure}"));
-    let ours = Claims::of_local(local);
-    for &range in &local.transit_ranges {
-        let cure = "Give the broker a pool that no cluster uses, with `tombolo broker init \
-                    --transit-pool`; then revoke this member and invite it again";
-        ours.check(&local.member, Use::Transit, range).map_err(|c| refusal(c, cure))?;
-    }
-    for &range in &local.pod_ranges {
-        let cure = "Correct --pod-cidr and --service-cidr (the values podCIDRs and serviceCIDRs)";
-        ours.check(&local.member, Use::Pods, range).map_err(|c| refusal(c, cure))?;
-    }
-    for member in members {
-        let theirs = Claims::of_member(member);
-        let collisions = wanted(member)
-            .map(|(purpose, range)| ours.check(&member.name, purpose, range))
-            .chain(local.pod_ranges.iter().map(|&r| theirs.check(&local.member, Use::Pods, r)));
-        collisions.collect::<Result<(), _>>().map_err(|c| refusal(c, OVERLAP_CURE))?;
-    }
-    Ok(())
-}
-
 /// What to accept of each member. What was accepted `before` comes first, so that nobody's
-/// joining or growing takes away a range in use.
+/// joining, growing or leaving changes an address in use.
 pub fn admit(
     local: &Local,
     members: &[Member],
     before: &BTreeMap<String, PeerClusterSpec>,
 ) -> BTreeMap<String, Admission> {
     let mut members: Vec<&Member> = members.iter().collect();
-    let held = |member: &Member| before.get(&member.name).filter(|p| !p.pod_ranges.is_empty());
+    let held = |member: &Member| before.get(&member.name).filter(|peer| peer.is_accepted());
     members.sort_by_key(|member| (held(member).is_none(), member.membership.index));
 
     let mut claims = Claims::of_local(local);
-    for member in &members {
-        let Some(held) = held(member) else { continue };
-        for (purpose, range) in wanted(member) {
-            let old = if purpose == Use::Pods { &held.pod_ranges } else { &held.transit_ranges };
-            for &old in old.iter().filter(|old| old.overlaps(range)) {
-                // Refused only if this cluster has itself grown into it. Reported below.
-                let _ =
-                    claims.take(&member.name, purpose, if old.covers(range) { range } else { old });
-            }
-        }
-    }
-    members
-        .iter()
-        .filter(|member| held(member).is_some())
-        .for_each(|member| claims.protect_gateways(member));
+    let in_use = || members.iter().filter_map(|&member| Some((member, held(member)?)));
+    in_use().for_each(|(member, held)| pods::keep(local, member, held, &mut claims));
+    in_use().for_each(|(member, _)| claims.protect_gateways(member));
     let mut refusals = BTreeMap::new();
     for member in &members {
-        let own_gateways = Claims::of_gateways(member);
-        for (purpose, range) in wanted(member) {
-            let taken = own_gateways
-                .check(&member.name, purpose, range)
-                .and_then(|()| claims.take(&member.name, purpose, range));
-            if let Err(collision) = taken {
-                refusals.entry(&member.name).or_insert(collision);
-            }
-        }
-        let has = |purpose| !claims.held_by(&member.name, purpose).is_empty();
+        refusals
+            .extend(pods::take(local, member, &mut claims).err().map(|why| (&member.name, why)));
         let refused_newcomer = held(member).is_none() && refusals.contains_key(&member.name);
-        if refused_newcomer || !has(Use::Pods) || !has(Use::Transit) {
+        let has_transit = !claims.held_by(&member.name, Use::Transit).is_empty();
+        if refused_newcomer || !claims.has_pods(&member.name) || !has_transit {
             claims.release(&member.name);
         } else {
             claims.protect_gateways(member);
         }
     }
-    let unrouted_services = admit_services(&members, before, &mut claims);
+    let unrouted_services = admit_services(local, &members, before, &mut claims);
     let admission = |member: &&Member| {
         let (refusal, note) = (refusals.get(&member.name), unrouted_services.get(&member.name));
         let mut admission = conclude(local, member, &claims, refusal, note);
@@ -136,23 +104,30 @@ pub fn admit(
     members.iter().map(admission).collect()
 }
 
-/// The ranges without which a member cannot be reached.
-fn wanted(member: &Member) -> impl Iterator<Item = (Use, Range)> {
-    let transit = member.membership.transit_ranges.iter().map(|&range| (Use::Transit, range));
-    let pods = member.advertisement.pod_ranges.iter().map(|&range| (Use::Pods, range));
-    transit.chain(pods).filter(|(_, range)| range.is_ipv4())
+impl Local {
+    /// The families in which both this cluster and `member` have pods.
+    fn families_shared_with(&self, member: &Member) -> Vec<Family> {
+        let both = [&self.pod_ranges, &member.advertisement.pod_ranges];
+        Family::BOTH
+            .into_iter()
+            .filter(|family| both.iter().all(|ranges| !family.among(*ranges).is_empty()))
+            .collect()
+    }
 }
 
 /// Service ranges take what is left, so they never block a join. Returns why some got nothing.
 fn admit_services(
+    local: &Local,
     members: &[&Member],
     before: &BTreeMap<String, PeerClusterSpec>,
     claims: &mut Claims,
 ) -> BTreeMap<String, String> {
     let mut ranges = Vec::new();
-    for &member in members.iter().filter(|m| !claims.held_by(&m.name, Use::Pods).is_empty()) {
+    for &member in members.iter().filter(|member| claims.has_pods(&member.name)) {
         let held = before.get(&member.name).map_or(&[][..], |peer| &peer.service_ranges);
-        let advertised = member.advertisement.service_ranges.iter().filter(|r| r.is_ipv4());
+        let families = local.families_shared_with(member);
+        let advertised =
+            member.advertisement.service_ranges.iter().filter(|r| families.contains(&r.family()));
         ranges.extend(advertised.map(|range| (!held.contains(range), member, *range)));
     }
     ranges.sort_by_key(|(is_new, ..)| *is_new);
@@ -173,19 +148,23 @@ fn conclude(
     unrouted_services: Option<&String>,
 ) -> Admission {
     let (name, theirs) = (&member.name, &member.advertisement);
-    let ranges = match (refusal, unrouted_services) {
-        (Some(collision), _) => Verdict::bad(OVERLAP, format!("{collision}. {OVERLAP_CURE}")),
-        (None, Some(collision)) => Verdict::bad(
-            "ServiceRangeOverlap",
-            format!("{collision}, so those ClusterIPs cannot be reached from here; its pods can"),
-        ),
-        (None, None) => Verdict::good("Accepted", ""),
+    let (pod_ranges, routed_alias_ranges) =
+        (claims.held_by(name, Use::Pods), claims.held_by(name, Use::Alias));
+    let mut aliases = theirs.aliases.clone();
+    aliases.retain(|alias| alias.fits(&routed_alias_ranges));
+    let aliases = Alias::within(&aliases, &Range::without(&theirs.pod_ranges, &pod_ranges));
+    let ranges = match refusal {
+        Some(refusal) => Verdict::bad(OVERLAP, refusal),
+        None => notes(name, &aliases, unrouted_services),
     };
-    let pod_ranges = claims.held_by(name, Use::Pods);
-    let routed = if pod_ranges.is_empty() && refusal.is_some() {
+    let view = theirs.views.iter().find(|view| view.member == local.member);
+    let routed = if !claims.has_pods(name) && refusal.is_some() {
         ranges.clone()
-    } else if pod_ranges.is_empty() {
-        Verdict::bad("NoPodRange", format!("{name} advertises no IPv4 pod range"))
+    } else if !claims.has_pods(name) {
+        Verdict::bad(
+            "NoPodRange",
+            format!("{name} has no pod range of an IP family that {} has", local.member),
+        )
     } else if theirs.cable != local.cable {
         let message = format!(
             "{name} uses the {} cable and {} uses {}, so no traffic passes between them. \
@@ -193,7 +172,7 @@ fn conclude(
             theirs.cable, local.member, local.cable
         );
         Verdict::bad("CableMismatch", message)
-    } else if !theirs.views.iter().any(|view| view.member == local.member) {
+    } else if view.is_none() {
         let message = format!(
             "{name} has not accepted this cluster. If that lasts, run `tombolo status` there"
         );
@@ -201,6 +180,10 @@ fn conclude(
     } else {
         Verdict::good("Routed", "")
     };
+    let sees_us = view.filter(|view| !view.alias_ranges.is_empty()).map(|view| Sight {
+        pod_ranges: view.pod_ranges.clone(),
+        alias_ranges: Range::common(&view.alias_ranges, &local.alias_ranges),
+    });
     let peer = PeerClusterSpec {
         index: member.membership.index,
         routed: routed.holds,
@@ -208,10 +191,31 @@ fn conclude(
         transit_ranges: claims.held_by(name, Use::Transit),
         alias_ranges: member.membership.alias_ranges.clone(),
         pod_ranges,
+        routed_alias_ranges,
+        aliases,
         service_ranges: claims.held_by(name, Use::Services),
+        sees_us: sees_us.unwrap_or_default(),
+        relays: theirs.relays,
         gateways: usable_gateways(member, claims),
     };
     Admission { peer, routed, ranges }
+}
+
+/// What a user should know of a member whose pods are all reached.
+fn notes(name: &str, aliases: &[Alias], unrouted_services: Option<&String>) -> Verdict {
+    let pairs: Vec<String> =
+        aliases.iter().map(|alias| format!("{} as {}", alias.real, alias.alias)).collect();
+    let aliased = (!pairs.is_empty()).then(|| {
+        (
+            "Aliased",
+            format!("{name}'s pods are seen here under an alias: {}", text::short_list(&pairs)),
+        )
+    });
+    let services = unrouted_services.map(|collision| {
+        ("ServiceRangeOverlap", format!("{collision}, so those ClusterIPs cannot be reached from here; exported services can"))
+    });
+    let (reasons, notes): (Vec<_>, Vec<_>) = aliased.into_iter().chain(services).unzip();
+    Verdict::good(reasons.first().unwrap_or(&"Accepted"), notes.join("\n"))
 }
 
 /// One gateway for each slot, inside the member's transit range, and with no candidate that
@@ -226,7 +230,8 @@ fn usable_gateways(member: &Member, claims: &Claims) -> Vec<Gateway> {
             && slots.insert(gateway.slot)
     });
     for lane in gateways.iter_mut().flat_map(|gateway| &mut gateway.lanes) {
-        lane.candidates.retain(|c| c.address.is_ipv4() && claims.is_underlay(c.address));
+        lane.candidates.truncate(MAX_CANDIDATES);
+        lane.candidates.retain(|candidate| claims.is_underlay(candidate.address));
     }
     gateways
 }

@@ -5,45 +5,74 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use tombolo_api::{local::PeerClusterSpec, names::NODE_DEVICE};
+use tombolo_api::{Family, Range, local::PeerClusterSpec, names::NODE_DEVICE};
 use tombolo_probe::Reach;
 
 use crate::{
     NodeInputs, firewall,
     host::{Device, Hop, HostPlan, Neighbour, Route, Rule, Table, Target, Vxlan, priority},
-    ipv4, ranking,
+    ipv4, ranking, transit,
 };
 
 /// What each gateway that answers probes reaches, by its transit address.
 pub type GatewayReach = BTreeMap<IpAddr, Reach>;
 
 pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> HostPlan {
-    let forward = |hops, mtu| Target::Forward { hops, source: Some(inputs.transit), mtu };
+    let families = inputs.families();
+    let over = |range: Range, gateways: &[IpAddr], mtu| {
+        let hops = gateways.iter().map(|&gateway| Hop::to_node(range.family(), gateway)).collect();
+        let source = Some(inputs.transit_in(range.family()));
+        Route::new(Table::Egress, range, Target::Forward { hops, source, mtu })
+    };
     let mut routes = BTreeSet::new();
-    for &range in inputs.cluster.transit_ranges.iter().filter(|range| range.is_ipv4()) {
-        let on_link = forward(vec![Hop::new(NODE_DEVICE, None)], None);
-        routes.insert(Route::new(Table::Egress, range, on_link));
-        routes.insert(Route::new(Table::Guard, range, Target::Unreachable));
+    for range in Family::V4.among(&inputs.cluster.transit_ranges) {
+        let hops = vec![Hop::new(NODE_DEVICE, None)];
+        routes.insert(Route::new(
+            Table::Egress,
+            range,
+            Target::Forward { hops, source: Some(inputs.transit), mtu: None },
+        ));
     }
-    routes.extend(inputs.remote_ranges().map(|r| Route::new(Table::Guard, r, Target::Unreachable)));
-    for (_, peer) in inputs.routed_peers() {
+    if families.contains(&Family::V6) {
+        let others = gateways(inputs).filter(|gateway| *gateway != inputs.transit);
+        routes.extend(
+            others.map(|gateway| {
+                over(transit::address(Family::V6, gateway).into(), &[gateway], None)
+            }),
+        );
+    }
+    let own_transit =
+        families.iter().flat_map(|family| transit::ranges(*family, &inputs.cluster.transit_ranges));
+    let guarded = inputs.remote_ranges().chain(own_transit).chain(inputs.alias_ranges_in_use());
+    routes.extend(guarded.map(|range| Route::new(Table::Guard, range, Target::Unreachable)));
+    for (name, peer) in inputs.routed_peers() {
         let gateways = gateways_toward(peer, inputs, reach);
         // A gateway uses its own lanes whenever they are as good as any.
         if gateways.is_empty() || gateways.contains(&inputs.transit) {
             continue;
         }
-        let hops = gateways.into_iter().map(|via| Hop::new(NODE_DEVICE, Some(via))).collect();
-        let target = forward(hops, Some(inputs.cable_mtu(underlay_mtu)));
-        routes.extend(peer.ranges().map(|range| Route::new(Table::Egress, range, target.clone())));
+        let measured = inputs.cluster.path_mtus.get(name).copied();
+        let mtu = inputs.cable_mtu(underlay_mtu).min(measured.unwrap_or(u32::MAX));
+        routes.extend(peer.ranges().map(|range| over(range, &gateways, Some(mtu))));
     }
-    let rule = |priority, table| Rule { priority, from_device: None, table };
+    routes.retain(|route| families.contains(&route.destination.family()));
+    let rules = |&family: &Family| {
+        [
+            Rule::new(priority::EGRESS, family, Table::Egress),
+            Rule::new(priority::GUARD, family, Table::Guard),
+        ]
+    };
     HostPlan {
         devices: vec![node_device(inputs, underlay_mtu)],
         routes,
-        rules: [rule(priority::EGRESS, Table::Egress), rule(priority::GUARD, Table::Guard)].into(),
+        rules: families.iter().flat_map(rules).collect(),
         firewall: Some(firewall::agent(inputs)),
-        open_host_firewall: true,
-        hash_on_ports: inputs.cluster.network.hash_on_ports,
+        hash_on_ports: if inputs.cluster.network.hash_on_ports {
+            families.clone()
+        } else {
+            Vec::new()
+        },
+        open_host_firewall: families,
     }
 }
 
@@ -69,19 +98,14 @@ fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
     } else {
         inputs.cluster.gateways.iter().map(|g| (&g.transit_addresses, g.address)).collect()
     };
-    let neighbours = hosts.into_iter().filter_map(|(transit, address)| {
+    // The device has one family, and would refuse an entry of the other.
+    let hosts =
+        hosts.into_iter().filter(|(_, address)| address.is_ipv4() == inputs.node.address.is_ipv4());
+    let neighbours = hosts.filter_map(|(transit, address)| {
         Some(Neighbour { transit: ipv4(transit)?, endpoint: SocketAddr::new(address, port) })
     });
-    Device {
-        name: NODE_DEVICE.into(),
-        address: inputs.transit,
-        mtu: NodeInputs::node_device_mtu(underlay_mtu),
-        vxlan: Some(Vxlan {
-            port,
-            local: Some(inputs.node.address),
-            neighbours: neighbours.collect(),
-        }),
-    }
+    let vxlan = Vxlan { port, local: Some(inputs.node.address), neighbours: neighbours.collect() };
+    inputs.device(NODE_DEVICE.into(), inputs.vxlan_mtu(underlay_mtu), Some(vxlan))
 }
 
 #[cfg(test)]

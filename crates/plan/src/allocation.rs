@@ -2,11 +2,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv6Addr},
 };
 
 use tombolo_api::{
-    Range, SLOTS, Slot,
+    Family, Range, SLOTS, Slot,
     broker::{MAX_MEMBERS, MembershipSpec},
     names,
 };
@@ -22,17 +22,47 @@ pub struct Pools {
 pub const TRANSIT_PREFIX: u8 = 18;
 pub const ALIAS_PREFIX: u8 = 16;
 
+/// A /38 of unique local addresses, which has a /48 for each index.
+const IPV6_ALIAS_POOL: Ipv6Addr = Ipv6Addr::new(0xfd74, 0x6f6d, 0x8000, 0, 0, 0, 0, 0);
+
 /// A membership with the lowest index that clashes with none of `taken`, if there is room.
-pub fn membership(member: &str, taken: &[MembershipSpec], pools: Pools) -> Option<MembershipSpec> {
-    let at = |index| {
+/// `pinned` alias blocks replace those of their family.
+pub fn membership(
+    member: &str,
+    pinned: &[Range],
+    taken: &[MembershipSpec],
+    pools: Pools,
+) -> Option<MembershipSpec> {
+    let alias_pools =
+        [(pools.alias, ALIAS_PREFIX), (Range::around(IPV6_ALIAS_POOL.into(), 38)?, 48)];
+    let at = |index: u16| {
+        let unpinned =
+            alias_pools.iter().filter(|(pool, _)| pool.family().among(pinned).is_empty());
+        let blocks: Option<Vec<Range>> =
+            unpinned.map(|(pool, prefix)| pool.part(*prefix, index.into())).collect();
         Some(MembershipSpec {
             index,
             namespace: names::member_namespace(member),
-            transit_ranges: vec![block(pools.transit, TRANSIT_PREFIX, index)?],
-            alias_ranges: vec![block(pools.alias, ALIAS_PREFIX, index)?],
+            transit_ranges: vec![pools.transit.part(TRANSIT_PREFIX, index.into())?],
+            alias_ranges: blocks?,
         })
     };
-    (1..=MAX_MEMBERS).map_while(at).find(|new| !taken.iter().any(|old| clash(old, new)))
+    let is_free = |new: &MembershipSpec| {
+        let own = MembershipSpec { alias_ranges: pinned.to_vec(), ..MembershipSpec::default() };
+        !taken.iter().chain([&own]).any(|old| clash(old, new))
+    };
+    let spec = (1..=MAX_MEMBERS).map_while(at).find(is_free)?;
+    Some(MembershipSpec { alias_ranges: pin(&spec.alias_ranges, pinned), ..spec })
+}
+
+/// `blocks`, with `pinned` in place of those of their family.
+pub fn pin(blocks: &[Range], pinned: &[Range]) -> Vec<Range> {
+    let of = |family: Family| {
+        Some(family.among(pinned))
+            .filter(|new| !new.is_empty())
+            .unwrap_or_else(|| family.among(blocks))
+    };
+    Range::union(Family::BOTH.into_iter().flat_map(of))
 }
 
 pub fn clash(a: &MembershipSpec, b: &MembershipSpec) -> bool {
@@ -51,11 +81,19 @@ pub fn transit_addresses<'a>(
 }
 
 /// A slot for each gateway, given the one that it has. Spares get none, until a holder is dead.
+/// A slot that is pinned to a node goes to no other, even while that node is no gateway.
 pub fn slots<'a>(
     gateways: &BTreeMap<&'a str, Option<Slot>>,
+    pins: &BTreeMap<Slot, &'a str>,
     is_dead: impl Fn(&str) -> bool,
 ) -> BTreeMap<&'a str, Slot> {
-    let mut slots = assign(gateways, |slot| *slot < SLOTS, 0..SLOTS);
+    let is_open = |slot: &Slot| *slot < SLOTS && !pins.contains_key(slot);
+    let mut gateways = gateways.clone();
+    let pinned: Vec<(&str, Slot)> = pins
+        .iter()
+        .filter_map(|(slot, name)| gateways.remove(name).map(|_| (*name, *slot)))
+        .collect();
+    let mut slots = assign(&gateways, is_open, (0..SLOTS).filter(is_open));
     let (holders, spares): (Vec<&str>, Vec<&str>) =
         gateways.keys().partition(|name| slots.contains_key(*name));
     let dead = holders.into_iter().filter(|name| is_dead(name));
@@ -63,6 +101,7 @@ pub fn slots<'a>(
         let freed = slots.remove(dead);
         slots.extend(freed.map(|slot| (spare, slot)));
     }
+    slots.extend(pinned);
     slots
 }
 
@@ -84,12 +123,6 @@ fn assign<'a, T: Ord + Copy>(
     assigned
 }
 
-fn block(pool: Range, prefix: u8, index: u16) -> Option<Range> {
-    let IpAddr::V4(first) = pool.first() else { return None };
-    let first = first.to_bits().checked_add(u32::from(index) << (32 - prefix))?;
-    Range::around(Ipv4Addr::from_bits(first).into(), prefix).filter(|block| pool.covers(*block))
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
@@ -102,23 +135,51 @@ mod tests {
     }
 
     #[test]
-    fn the_default_pools_hold_every_index_and_a_freed_one_is_used_again() {
+    fn the_default_pools_hold_every_index_and_the_lowest_free_one_is_used() {
         let pools = pools("252.0.0.0/8 248.0.0.0/6");
-        let first = membership("east", &[], pools).unwrap();
+        let first = membership("east", &[], &[], pools).unwrap();
         assert_eq!(first.transit_ranges, ranges("252.0.64.0/18"));
-        assert_eq!(first.alias_ranges, ranges("248.1.0.0/16"));
-        let second = membership("west", std::slice::from_ref(&first), pools).unwrap();
+        assert_eq!(first.alias_ranges, ranges("248.1.0.0/16 fd74:6f6d:8001::/48"));
+        let second = membership("west", &[], std::slice::from_ref(&first), pools).unwrap();
         assert_eq!(second.index, 2);
-        assert_eq!(membership("east", &[second], pools), Some(first));
-        assert_eq!(block(pools.transit, 18, MAX_MEMBERS), Some(ranges("252.255.192.0/18")[0]));
-        assert_eq!(block(pools.alias, 16, MAX_MEMBERS), Some(ranges("251.255.0.0/16")[0]));
+        assert_eq!(membership("east", &[], &[second], pools), Some(first));
+        let others = Vec::from_iter(
+            (1..MAX_MEMBERS).map(|index| MembershipSpec { index, ..Default::default() }),
+        );
+        let last = membership("east", &[], &others, pools).unwrap();
+        assert_eq!(
+            [last.transit_ranges, last.alias_ranges].concat(),
+            ranges("252.255.192.0/18 251.255.0.0/16 fd74:6f6d:83ff::/48")
+        );
     }
 
     #[test]
     fn a_full_pool_gives_nothing() {
         let small = pools("100.64.0.0/17 248.0.0.0/6");
-        let only = membership("east", &[], small).unwrap();
-        assert_eq!(membership("west", &[only], small), None);
+        let only = membership("east", &[], &[], small).unwrap();
+        assert_eq!(membership("west", &[], &[only], small), None);
+    }
+
+    #[test]
+    fn a_pinned_block_needs_no_room_in_the_pool_and_is_given_to_nobody_else() {
+        let pools = pools("252.0.0.0/8 248.0.0.0/14");
+        let east = [membership("east", &ranges("248.2.0.0/15"), &[], pools).unwrap()];
+        assert_eq!(east[0].alias_ranges, ranges("248.2.0.0/15 fd74:6f6d:8001::/48"));
+        assert_eq!(membership("west", &[], &east, pools), None);
+        assert_eq!(membership("west", &ranges("100.70.0.0/16"), &east, pools).unwrap().index, 2);
+    }
+
+    #[test]
+    fn a_pinned_slot_is_taken_from_its_holder_and_waits_for_its_node() {
+        let held = [("a", Some(0)), ("b", Some(1)), ("c", None)].into();
+        assert_eq!(
+            slots(&held, &[(0, "c")].into(), |_| false),
+            [("a", 2), ("b", 1), ("c", 0)].into()
+        );
+        assert_eq!(
+            slots(&held, &[(2, "away")].into(), |_| false),
+            [("a", 0), ("b", 1), ("c", 3)].into()
+        );
     }
 
     #[test]
@@ -141,7 +202,7 @@ mod tests {
             [("a", Some(0)), ("b", Some(1)), ("c", Some(2)), ("d", Some(3)), ("e", None)].into();
         let with_dead = |dead: &str| {
             String::from_iter(
-                slots(&held, |name| dead.contains(name))
+                slots(&held, &BTreeMap::new(), |name| dead.contains(name))
                     .iter()
                     .map(|(name, slot)| format!("{name}{slot}")),
             )
@@ -158,7 +219,7 @@ mod tests {
         ) {
             let mut before = BTreeMap::new();
             for present in steps {
-                let now = slots(&present.iter().map(|&name| (name, before.get(name).copied())).collect(), |_| false);
+                let now = slots(&present.iter().map(|&name| (name, before.get(name).copied())).collect(), &BTreeMap::new(), |_| false);
                 prop_assert_eq!(BTreeSet::from_iter(now.values()).len(), present.len().min(4));
                 for name in present.iter().filter(|name| before.contains_key(*name)) {
                     prop_assert_eq!(now.get(name), before.get(name));

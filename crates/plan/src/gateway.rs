@@ -2,11 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
 };
 
 use tombolo_api::{
-    Range, SLOTS, Slot,
+    Alias, Family, Range, SLOTS, Slot,
+    broker::Candidate,
     local::PeerClusterSpec,
     names::{self, NODE_DEVICE, VXLAN_DEVICE},
     settings::Cable,
@@ -16,7 +17,7 @@ use tombolo_probe::Standing;
 use crate::{
     NodeInputs, firewall,
     host::{Device, Hop, HostPlan, Neighbour, Owner, Route, Rule, Table, Target, Vxlan, priority},
-    ipv4, ranking,
+    ipv4, next_hop, ranking, relay, transit,
 };
 
 /// The tunnel from this gateway to one remote gateway.
@@ -30,7 +31,9 @@ pub struct Lane {
     pub transit: IpAddr,
     pub device: String,
     pub public_key: String,
-    pub candidates: Vec<SocketAddr>,
+    pub candidates: Vec<Candidate>,
+    /// Whether the remote gateway passes on tunnels to other members.
+    pub relays: bool,
     /// The ranges behind the remote gateway: the only sources that it may use.
     pub ranges: Vec<Range>,
 }
@@ -40,10 +43,40 @@ pub struct Lane {
 pub struct LaneFacts {
     pub live: BTreeMap<IpAddr, Standing>,
     pub endpoints: BTreeMap<IpAddr, SocketAddr>,
+    /// The lanes that go through a relay, each with the lane that leads to it.
+    pub relayed: BTreeMap<IpAddr, IpAddr>,
+    /// The largest packet that each was found to carry.
+    pub mtus: BTreeMap<IpAddr, u32>,
+    /// Endpoints that a lane is leaving, by its slot. A packet from there would pull it back.
+    pub shunned: Vec<(Slot, SocketAddr)>,
 }
 
-/// The VXLAN cable's byte counters: by remote transit address, and by its MAC.
-pub const SENT_SET: &str = "sent";
+impl Lane {
+    /// For logs and status.
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.member, self.node.escape_debug())
+    }
+}
+
+impl LaneFacts {
+    /// The most that `lane` could carry, where the cable takes `cable_mtu`.
+    pub fn ceiling(&self, lane: IpAddr, cable_mtu: u32) -> u32 {
+        let Some(to_relay) = self.relayed.get(&lane) else { return cable_mtu };
+        relay::mtu_inside(self.mtus.get(to_relay).map_or(cable_mtu, |mtu| cable_mtu.min(*mtu)))
+    }
+
+    pub fn is_live_and_direct(&self, lane: IpAddr) -> bool {
+        self.live.contains_key(&lane) && !self.relayed.contains_key(&lane)
+    }
+
+    /// A relayed lane serves only where no direct one does.
+    fn standing(&self, lane: IpAddr) -> Option<(Standing, bool)> {
+        Some((*self.live.get(&lane)?, self.relayed.contains_key(&lane)))
+    }
+}
+
+/// The VXLAN cable's byte counters: by next hop, and by its MAC.
+pub const SENT_SETS: [(Family, &str); 2] = [(Family::V4, "sent"), (Family::V6, "sent6")];
 pub const RECEIVED_SET: &str = "received";
 
 /// Every lane that this node should have. A node without a slot has none.
@@ -55,33 +88,57 @@ pub fn plan(inputs: &NodeInputs, facts: &LaneFacts, underlay_mtu: u32) -> HostPl
     if inputs.slot().is_none() {
         return HostPlan::default();
     }
+    let (families, cable_mtu) = (inputs.families(), inputs.cable_mtu(underlay_mtu));
     let mut routes = routes_to_pods(inputs);
     // Deleting one device deletes a whole multipath route. Without these, packets from
     // tombolo.1 would then fall to the egress table, and circle between the gateways.
     routes.extend(inputs.remote_ranges().map(|r| Route::new(Table::Lanes, r, Target::Unreachable)));
     for (member, peer) in inputs.routed_peers() {
         let lanes = lanes_to(member, peer, inputs);
-        routes.extend(routes_to_peer(peer, &lanes, inputs, facts));
+        routes.extend(routes_to_peer(peer, &lanes, inputs, facts, cable_mtu));
     }
     let lanes = lanes(inputs);
-    let from = |device, priority, table| Rule { priority, from_device: Some(device), table };
-    let from_tunnels =
-        Owner::Gateway.devices().into_iter().map(|d| from(d, priority::FROM_TUNNELS, Table::Nodes));
-    let into_tunnels = [
-        from(NODE_DEVICE.into(), priority::FROM_NODES, Table::Lanes),
-        Rule { priority: priority::LANES, from_device: None, table: Table::Lanes },
-    ];
+    let mut rules: BTreeSet<Rule> =
+        families.iter().flat_map(|family| rules(inputs, *family)).collect();
+    if relay::is_possible(inputs) {
+        routes.extend(relay::routes(inputs, &lanes, facts));
+        rules.insert(relay::rule());
+    }
+    routes.retain(|route| families.contains(&route.destination.family()));
     HostPlan {
-        devices: devices(inputs, &lanes, facts, underlay_mtu),
+        devices: devices(inputs, &lanes, facts, cable_mtu),
         routes,
-        rules: from_tunnels.chain(into_tunnels).collect(),
-        firewall: Some(firewall::gateway(inputs, &lanes)),
+        rules,
+        firewall: Some(firewall::gateway(inputs, &lanes, facts)),
         ..HostPlan::default()
     }
 }
 
+fn rules(inputs: &NodeInputs, family: Family) -> Vec<Rule> {
+    let to_nodes =
+        |device: &str| Rule::new(priority::FROM_TUNNELS, family, Table::Nodes).coming_from(device);
+    let mut rules: Vec<Rule> =
+        Owner::Gateway.devices().iter().map(|device| to_nodes(device)).collect();
+    rules.push(Rule::new(priority::FROM_NODES, family, Table::Lanes).coming_from(NODE_DEVICE));
+    rules.push(Rule::new(priority::LANES, family, Table::Lanes));
+    // This gateway's "too big" must find a sender that it knows by such an address only.
+    let own = inputs
+        .alias_ranges_in_use()
+        .into_iter()
+        .chain(transit::ranges(Family::V6, &inputs.cluster.transit_ranges));
+    rules.extend(
+        own.filter(|range| range.family() == family)
+            .map(|range| Rule { to: Some(range), ..to_nodes("lo") }),
+    );
+    rules
+}
+
 fn lanes_to(member: &str, peer: &PeerClusterSpec, inputs: &NodeInputs) -> Vec<Lane> {
-    let own_slot = inputs.slot();
+    let (own_slot, cable) = (inputs.slot(), inputs.cluster.network.cable);
+    // A VXLAN device has one family.
+    let is_usable = |candidate: &Candidate| {
+        cable == Cable::WireGuard || candidate.address.is_ipv4() == inputs.node.address.is_ipv4()
+    };
     let gateways = peer.gateways.iter().filter(|gateway| gateway.slot < SLOTS);
     let lanes = gateways.filter_map(|gateway| {
         let offer = gateway.lanes.iter().find(|lane| Some(lane.slot) == own_slot)?;
@@ -91,12 +148,13 @@ fn lanes_to(member: &str, peer: &PeerClusterSpec, inputs: &NodeInputs) -> Vec<La
             slot: gateway.slot,
             node: gateway.node.clone(),
             transit: ipv4(&gateway.transit_addresses)?,
-            device: match inputs.cluster.network.cable {
+            device: match cable {
                 Cable::WireGuard => names::lane_device(gateway.slot),
                 Cable::Vxlan => VXLAN_DEVICE.into(),
             },
             public_key: offer.public_key.clone(),
-            candidates: offer.candidates.iter().map(|&candidate| candidate.into()).collect(),
+            candidates: offer.candidates.iter().copied().filter(is_usable).collect(),
+            relays: peer.relays && cable == Cable::WireGuard,
             ranges: peer.ranges().collect(),
         })
     });
@@ -108,21 +166,34 @@ fn routes_to_peer(
     lanes: &[Lane],
     inputs: &NodeInputs,
     facts: &LaneFacts,
+    cable_mtu: u32,
 ) -> Vec<Route> {
-    let mut usable =
-        ranking::best(lanes.iter().collect(), |lane| facts.live.get(&lane.transit).copied());
+    let mut usable = ranking::best(lanes.iter().collect(), |lane| facts.standing(lane.transit));
     usable.sort_by_key(|lane| lane.slot);
     let Some(lowest) = usable.first_chunk::<1>() else { return Vec::new() };
-    let hop = |lane: &&Lane| {
-        let shared_device = inputs.cluster.network.cable == Cable::Vxlan;
-        Hop::new(&lane.device, shared_device.then_some(lane.transit))
-    };
     let over = |range: Range, lanes: &[&Lane]| {
-        let hops = lanes.iter().map(hop).collect();
-        let target = Target::Forward { hops, source: Some(inputs.transit), mtu: None };
+        let family = range.family();
+        // IPv6 refuses a multipath route without next hops, though a tunnel has no use for one.
+        let names_hop = inputs.cluster.network.cable == Cable::Vxlan || family == Family::V6;
+        let hops = lanes
+            .iter()
+            .map(|lane| Hop::new(&lane.device, names_hop.then(|| next_hop(family, lane.transit))));
+        let limits = lanes.iter().flat_map(|lane| {
+            facts
+                .mtus
+                .get(&lane.transit)
+                .copied()
+                .into_iter()
+                .chain([facts.ceiling(lane.transit, cable_mtu)])
+        });
+        let target = Target::Forward {
+            hops: hops.collect(),
+            source: Some(inputs.transit_in(family)),
+            mtu: limits.min(),
+        };
         Route::new(Table::Lanes, range, target)
     };
-    let spread = peer.transit_ranges.iter().chain(&peer.pod_ranges).map(|&r| over(r, &usable));
+    let spread = peer.balanced_ranges().map(|range| over(range, &usable));
     // One remote gateway tracks a connection to a ClusterIP, so every sender must pick the same.
     let pinned = peer.service_ranges.iter().map(|&range| over(range, lowest));
     spread.chain(pinned).collect()
@@ -130,26 +201,24 @@ fn routes_to_peer(
 
 fn routes_to_pods(inputs: &NodeInputs) -> BTreeSet<Route> {
     let route = |range, target| Route::new(Table::Nodes, range, target);
-    let own = inputs.node.pod_ranges.iter().map(|&range| route(range, Target::Throw));
-    let others = inputs.other_nodes.iter().flat_map(|node| {
-        let transit = ipv4(&node.transit_addresses);
-        transit.into_iter().flat_map(move |transit| {
-            let hops = vec![Hop::new(NODE_DEVICE, Some(transit))];
-            let target = Target::Forward { hops, source: None, mtu: None };
-            let ranges = node.pod_ranges.iter().copied().chain([transit.into()]);
-            ranges.map(move |range| route(range, target.clone()))
-        })
-    });
-    let rest = Range::around(Ipv4Addr::UNSPECIFIED.into(), 0).map(|r| route(r, Target::Prohibit));
-    own.chain(others).chain(rest).filter(|route| route.destination.is_ipv4()).collect()
+    let aliases = inputs.aliases_in_use();
+    let mut routes: BTreeSet<Route> =
+        inputs.node.pod_ranges.iter().map(|&range| route(range, Target::Throw)).collect();
+    for node in &inputs.other_nodes {
+        let Some(via) = ipv4(&node.transit_addresses) else { continue };
+        let aliased =
+            Alias::within(&aliases, &node.pod_ranges).into_iter().map(|alias| alias.alias);
+        let itself = Family::BOTH.map(|family| Range::from(transit::address(family, via)));
+        for range in node.pod_ranges.iter().copied().chain(aliased).chain(itself) {
+            let hops = vec![Hop::to_node(range.family(), via)];
+            routes.insert(route(range, Target::Forward { hops, source: None, mtu: None }));
+        }
+    }
+    routes.extend(Family::BOTH.map(|family| route(family.everything(), Target::Prohibit)));
+    routes
 }
 
-fn devices(
-    inputs: &NodeInputs,
-    lanes: &[Lane],
-    facts: &LaneFacts,
-    underlay_mtu: u32,
-) -> Vec<Device> {
+fn devices(inputs: &NodeInputs, lanes: &[Lane], facts: &LaneFacts, cable_mtu: u32) -> Vec<Device> {
     let network = inputs.cluster.network;
     let vxlan = (network.cable == Cable::Vxlan).then(|| {
         let neighbours = lanes.iter().filter_map(|lane| {
@@ -158,12 +227,12 @@ fn devices(
                 endpoint: *facts.endpoints.get(&lane.transit)?,
             })
         });
-        Vxlan { port: network.ports.vxlan, local: None, neighbours: neighbours.collect() }
+        // Only a local address makes it an IPv6 device.
+        let local = Some(inputs.node.address).filter(IpAddr::is_ipv6);
+        Vxlan { port: network.ports.vxlan, local, neighbours: neighbours.collect() }
     });
     let names: BTreeSet<String> = lanes.iter().map(|lane| lane.device.clone()).collect();
-    let mtu = inputs.cable_mtu(underlay_mtu);
-    let device = |name| Device { name, address: inputs.transit, mtu, vxlan: vxlan.clone() };
-    names.into_iter().map(device).collect()
+    names.into_iter().map(|name| inputs.device(name, cable_mtu, vxlan.clone())).collect()
 }
 
 #[cfg(test)]
@@ -179,8 +248,9 @@ mod tests {
     #[test]
     fn gateway_i_uses_its_device_j_to_reach_the_port_i_of_gateway_j() {
         let lanes = lanes(&on_node(2));
-        let ends =
-            lanes.iter().map(|l| format!("{} {} {}", l.device, l.candidates[0], l.public_key));
+        let ends = lanes.iter().map(|l| {
+            format!("{} {} {}", l.device, SocketAddr::from(l.candidates[0]), l.public_key)
+        });
         assert_eq!(
             Vec::from_iter(ends),
             ["tombolo-wg0 172.18.2.1:51831 west-0-1", "tombolo-wg1 172.18.2.2:51831 west-1-1"]

@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use tombolo_api::{Range, SLOTS, names, text};
+use tombolo_api::{Family, Range, SLOTS, names, text};
 
 /// The default is the plan of a daemon that has left: applying it removes all that it owns.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,9 +16,10 @@ pub struct HostPlan {
     pub rules: BTreeSet<Rule>,
     /// The contents of the owner's nftables table.
     pub firewall: Option<String>,
-    /// Let our devices through the host's iptables policy.
-    pub open_host_firewall: bool,
-    pub hash_on_ports: bool,
+    /// The families in which to let our devices through the host's iptables policy.
+    pub open_host_firewall: Vec<Family>,
+    /// The families in which to spread flows by their ports.
+    pub hash_on_ports: Vec<Family>,
 }
 
 /// Each piece of kernel state has one writer.
@@ -32,6 +33,8 @@ pub enum Owner {
 pub struct Device {
     pub name: String,
     pub address: IpAddr,
+    /// Only in a cluster that has IPv6 pods.
+    pub ipv6_address: Option<IpAddr>,
     pub mtu: u32,
     /// WireGuard devices have none: the gateway's cable makes them.
     pub vxlan: Option<Vxlan>,
@@ -63,6 +66,8 @@ pub enum Table {
     Nodes = 7102,
     /// Refuses what the others let fall, before it can take the default route in the clear.
     Guard = 7103,
+    /// From this gateway's relayed tunnels into its direct ones.
+    Relays = 7104,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -96,12 +101,18 @@ pub struct Hop {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub priority: u32,
+    pub family: Family,
+    /// `lo` stands for this host itself.
     pub from_device: Option<String>,
+    pub to: Option<Range>,
+    /// The first and the last.
+    pub to_udp_ports: Option<[u16; 2]>,
     pub table: Table,
 }
 
 /// The order in which the tables are asked.
 pub(crate) mod priority {
+    pub const RELAYED: u32 = 99;
     pub const FROM_TUNNELS: u32 = 100;
     pub const FROM_NODES: u32 = 101;
     pub const EGRESS: u32 = 102;
@@ -110,10 +121,10 @@ pub(crate) mod priority {
 }
 
 impl Owner {
-    pub fn tables(self) -> [Table; 2] {
+    pub fn tables(self) -> &'static [Table] {
         match self {
-            Self::Agent => [Table::Egress, Table::Guard],
-            Self::Gateway => [Table::Lanes, Table::Nodes],
+            Self::Agent => &[Table::Egress, Table::Guard],
+            Self::Gateway => &[Table::Lanes, Table::Nodes, Table::Relays],
         }
     }
 
@@ -137,14 +148,34 @@ impl Owner {
 impl Route {
     pub(crate) fn new(table: Table, destination: Range, target: Target) -> Self {
         // Refusals rank last, so that they can stand under a route to the same range.
-        let metric = if target == Target::Unreachable { 10_000 } else { 0 };
+        let metric = match destination.family() {
+            _ if target == Target::Unreachable => 10_000,
+            Family::V4 => 0,
+            // IPv6 turns 0 into this.
+            Family::V6 => 1024,
+        };
         Self { table, destination, metric, target }
+    }
+}
+
+impl Rule {
+    pub(crate) fn new(priority: u32, family: Family, table: Table) -> Self {
+        Self { priority, family, from_device: None, to: None, to_udp_ports: None, table }
+    }
+
+    pub(crate) fn coming_from(self, device: &str) -> Self {
+        Self { from_device: Some(device.to_owned()), ..self }
     }
 }
 
 impl Hop {
     pub(crate) fn new(device: &str, via: Option<IpAddr>) -> Self {
         Self { device: device.to_owned(), via }
+    }
+
+    /// To the node with this transit address, over `tombolo.1`.
+    pub(crate) fn to_node(family: Family, transit: IpAddr) -> Self {
+        Self::new(names::NODE_DEVICE, Some(crate::next_hop(family, transit)))
     }
 }
 

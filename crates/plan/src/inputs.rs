@@ -4,11 +4,16 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tombolo_api::{
-    Range, Slot,
+    Alias, Family, Range, Slot,
     local::{LocalClusterSpec, LocalGateway, PeerClusterSpec, TransitNodeSpec},
     settings::Cable,
 };
 use tombolo_probe::{Schedule, Timers};
+
+use crate::{
+    host::{Device, Vxlan},
+    transit,
+};
 
 /// A snapshot of the local objects. Nodes also keep it on disk, so it is a released format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,9 +29,10 @@ pub struct NodeInputs {
     pub peers: BTreeMap<String, PeerClusterSpec>,
 }
 
-/// Bytes that each encapsulation adds. WireGuard's figure allows for an IPv6 underlay.
-const VXLAN_OVERHEAD: u32 = 50;
+/// WireGuard's headers, with room for an IPv6 underlay.
 const WIREGUARD_OVERHEAD: u32 = 80;
+/// A device with less loses IPv6. Routes carry the true figure.
+const LEAST_IPV6_MTU: u32 = 1280;
 
 impl NodeInputs {
     /// The slot that this node holds as a gateway.
@@ -52,6 +58,17 @@ impl NodeInputs {
         }
     }
 
+    /// The ranges of this cluster and of the others, where packets do not take the underlay.
+    pub fn inner_ranges(&self) -> Vec<Range> {
+        let own = self
+            .cluster
+            .transit_ranges
+            .iter()
+            .chain(&self.cluster.service_ranges)
+            .chain(&self.cluster.pod_ranges);
+        self.remote_ranges().chain(own.copied()).collect()
+    }
+
     pub(crate) fn routed_peers(&self) -> impl Iterator<Item = (&String, &PeerClusterSpec)> {
         self.peers.iter().filter(|(_, peer)| peer.routed)
     }
@@ -60,21 +77,45 @@ impl NodeInputs {
         self.peers.values().flat_map(PeerClusterSpec::ranges)
     }
 
-    pub(crate) fn node_device_mtu(underlay_mtu: u32) -> u32 {
-        underlay_mtu.saturating_sub(VXLAN_OVERHEAD)
+    /// IPv4 always, since the probes use it.
+    pub(crate) fn families(&self) -> Vec<Family> {
+        let has_ipv6 = self.cluster.pod_ranges.iter().any(|range| !range.is_ipv4());
+        [Family::V4].into_iter().chain(has_ipv6.then_some(Family::V6)).collect()
     }
 
-    /// The largest packet that fits the cable, and so the whole way to another cluster.
-    pub(crate) fn cable_mtu(&self, underlay_mtu: u32) -> u32 {
-        let network = self.cluster.network;
-        underlay_mtu.min(network.mtu).saturating_sub(match network.cable {
-            Cable::WireGuard => WIREGUARD_OVERHEAD,
-            Cable::Vxlan => VXLAN_OVERHEAD,
-        })
+    pub(crate) fn transit_in(&self, family: Family) -> IpAddr {
+        transit::address(family, self.transit)
     }
-}
 
-/// The address that the data path uses, of a list that may hold either family.
-pub fn ipv4(addresses: &[IpAddr]) -> Option<IpAddr> {
-    addresses.iter().copied().find(IpAddr::is_ipv4)
+    /// This cluster's alias blocks in which some member sees it.
+    pub(crate) fn alias_ranges_in_use(&self) -> Vec<Range> {
+        Range::union(self.peers.values().flat_map(|peer| &peer.sees_us.alias_ranges).copied())
+    }
+
+    /// This cluster's aliases in those blocks.
+    pub(crate) fn aliases_in_use(&self) -> Vec<Alias> {
+        let blocks = self.alias_ranges_in_use();
+        self.cluster.aliases.iter().copied().filter(|alias| alias.fits(&blocks)).collect()
+    }
+
+    pub(crate) fn device(&self, name: String, mtu: u32, vxlan: Option<Vxlan>) -> Device {
+        let ipv6_address =
+            self.families().contains(&Family::V6).then(|| self.transit_in(Family::V6));
+        let mtu = if ipv6_address.is_some() { mtu.max(LEAST_IPV6_MTU) } else { mtu };
+        Device { name, address: self.transit, ipv6_address, mtu, vxlan }
+    }
+
+    /// The largest packet that VXLAN carries from this node.
+    pub(crate) fn vxlan_mtu(&self, underlay_mtu: u32) -> u32 {
+        underlay_mtu.saturating_sub(if self.node.address.is_ipv4() { 50 } else { 70 })
+    }
+
+    /// The largest packet that fits the cable, where the way to another cluster is no narrower.
+    pub fn cable_mtu(&self, underlay_mtu: u32) -> u32 {
+        let underlay_mtu = underlay_mtu.min(self.cluster.network.mtu);
+        match self.cluster.network.cable {
+            Cable::WireGuard => underlay_mtu.saturating_sub(WIREGUARD_OVERHEAD),
+            Cable::Vxlan => self.vxlan_mtu(underlay_mtu),
+        }
+    }
 }

@@ -2,17 +2,24 @@
 
 pub mod admission;
 pub mod agent;
+pub mod aliases;
 pub mod allocation;
+pub mod candidates;
 pub mod choice;
 mod firewall;
 pub mod gateway;
 pub mod host;
 mod inputs;
+pub mod layout;
+pub mod ledger;
 mod ranking;
 pub mod recall;
+pub mod relay;
 pub mod rotation;
 #[cfg(test)]
 mod samples;
+mod transit;
 pub mod vigil;
 
-pub use inputs::{NodeInputs, ipv4};
+pub use inputs::NodeInputs;
+pub use transit::{ipv4, next_hop};

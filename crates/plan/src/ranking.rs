@@ -1,17 +1,17 @@
 //! Which of several paths to use.
 
-use tombolo_probe::Standing;
-
 /// Of those that work, and so have a standing, the best. When none seems to, the probes may be
 /// wrong, so all.
-pub(crate) fn best<T>(paths: Vec<T>, standing: impl Fn(&T) -> Option<Standing>) -> Vec<T> {
+pub(crate) fn best<T, S: Ord>(paths: Vec<T>, standing: impl Fn(&T) -> Option<S>) -> Vec<T> {
     let best = paths.iter().filter_map(&standing).min();
     paths.into_iter().filter(|path| standing(path) == best).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use tombolo_probe::Standing::*;
+
+    use super::*;
 
     #[test]
     fn a_worse_path_serves_when_it_is_the_last_and_dead_ones_when_all_are() {

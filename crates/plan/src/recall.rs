@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tombolo_api::{
+    Family, Range,
     broker::{AdvertisementSpec, MembershipSpec, Presence, View},
     condition::Verdict,
     local::PeerClusterSpec,
@@ -62,13 +63,30 @@ impl Listing {
         Recalled { members, kept }
     }
 
+    /// `held`, and the views that only the broker still has, as after a reinstall.
+    pub fn with_published_views(
+        &self,
+        mut held: BTreeMap<String, PeerClusterSpec>,
+    ) -> BTreeMap<String, PeerClusterSpec> {
+        for view in self.own.iter().flat_map(|own| &own.views) {
+            held.entry(view.member.clone()).or_insert_with(|| PeerClusterSpec {
+                pod_ranges: view.pod_ranges.clone(),
+                routed_alias_ranges: view.alias_ranges.clone(),
+                service_ranges: view.service_ranges.clone(),
+                ..PeerClusterSpec::default()
+            });
+        }
+        held
+    }
+
     /// What this cluster publishes of its decisions.
     pub fn views(&self, peers: &BTreeMap<String, PeerClusterSpec>) -> Vec<View> {
         let (accepted, joined) =
-            (peers.iter().filter(|(_, peer)| !peer.pod_ranges.is_empty()), self.joined());
+            (peers.iter().filter(|(_, peer)| peer.is_accepted()), self.joined());
         let view = |(member, peer): (&String, &PeerClusterSpec)| View {
             member: member.clone(),
             pod_ranges: peer.pod_ranges.clone(),
+            alias_ranges: peer.routed_alias_ranges.clone(),
             service_ranges: peer.service_ranges.clone(),
             on_broker: self.presence(member, &joined),
         };
@@ -94,7 +112,7 @@ pub fn membership(name: &str, peer: &PeerClusterSpec) -> MembershipSpec {
     MembershipSpec {
         index: peer.index,
         namespace: names::member_namespace(name),
-        transit_ranges: peer.transit_ranges.clone(),
+        transit_ranges: Family::V4.among(&peer.transit_ranges),
         alias_ranges: peer.alias_ranges.clone(),
     }
 }
@@ -103,10 +121,17 @@ fn from_memory(name: &str, peer: &PeerClusterSpec, local: &Local) -> Member {
     let advertisement = AdvertisementSpec {
         revision: peer.revision,
         cable: local.cable,
-        pod_ranges: peer.pod_ranges.clone(),
+        pod_ranges: Range::union(peer.pods_as_seen().iter().map(|alias| alias.real)),
+        aliases: peer.aliases.clone(),
+        relays: peer.relays,
         service_ranges: peer.service_ranges.clone(),
         gateways: peer.gateways.clone(),
-        views: vec![View { member: local.member.clone(), ..View::default() }],
+        views: vec![View {
+            member: local.member.clone(),
+            pod_ranges: peer.sees_us.pod_ranges.clone(),
+            alias_ranges: peer.sees_us.alias_ranges.clone(),
+            ..View::default()
+        }],
         ..AdvertisementSpec::default()
     };
     Member { name: name.to_owned(), membership: membership(name, peer), advertisement }
@@ -141,8 +166,14 @@ mod tests {
 
     /// What becomes of west, held at revision 5, given what east's record and the broker say of it.
     fn outcome(recorded: Option<Presence>, presence: Presence, revision: i64) -> &'static str {
-        let (local, mut before) =
-            (Local { member: "east".into(), ..Local::default() }, on_node(1).peers);
+        let (local, mut before) = (
+            Local {
+                member: "east".into(),
+                pod_ranges: on_node(1).cluster.pod_ranges,
+                ..Local::default()
+            },
+            on_node(1).peers,
+        );
         before.get_mut("west").unwrap().revision = 5;
         let mut west = from_memory("west", &before["west"], &local);
         (west.advertisement.revision, west.advertisement.gateways) = (revision, Vec::new());

@@ -27,7 +27,12 @@ pub fn remote_gateway(member: &str, index: u16, slot: u8) -> Gateway {
     let lane = |lane: u8| {
         let port = 51830 + u16::from(lane);
         let public_key = format!("{member}-{slot}-{lane}");
-        Lane { slot: lane, public_key, port, candidates: vec![Candidate { address, port }] }
+        Lane {
+            slot: lane,
+            public_key,
+            port,
+            candidates: vec![Candidate { address, port, private: true }],
+        }
     };
     Gateway {
         slot,

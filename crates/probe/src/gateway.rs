@@ -19,6 +19,8 @@ pub struct GatewayProbes {
     schedule: Schedule,
     clock: Clock,
     lanes: BTreeMap<IpAddr, Lane>,
+    /// The lanes that go through a relay.
+    relayed: BTreeSet<IpAddr>,
     /// To all the other nodes as one, where there are any. Without it packets end here.
     home: Option<Path>,
     watchers: Watchers,
@@ -59,6 +61,7 @@ impl GatewayProbes {
             schedule,
             clock: Clock::default(),
             lanes: BTreeMap::new(),
+            relayed: BTreeSet::new(),
             home: None,
             watchers: Watchers::default(),
             host_is_sound: true,
@@ -91,6 +94,12 @@ impl GatewayProbes {
         self.schedule = schedule;
         self.review_reach();
         self.review_standing();
+    }
+
+    /// Nodes prefer a gateway that needs no relay.
+    pub fn set_relayed(&mut self, lanes: BTreeSet<IpAddr>) {
+        self.relayed = lanes;
+        self.review_reach();
     }
 
     /// A gateway that could not make its host match the plan is a last resort.
@@ -226,8 +235,10 @@ impl GatewayProbes {
 
     fn review_reach(&mut self) {
         let before = std::mem::take(&mut self.reach);
-        for lane in self.lanes.values().filter(|lane| lane.is_routed) {
+        for (remote, lane) in self.lanes.iter().filter(|(_, lane)| lane.is_routed) {
             if let Some(standing) = lane.path.standing() {
+                let standing =
+                    if self.relayed.contains(remote) { Standing::Doubtful } else { standing };
                 let best = self.reach.entry(lane.member).or_insert(Standing::Doubtful);
                 *best = standing.min(*best);
             }

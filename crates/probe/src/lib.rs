@@ -7,14 +7,18 @@
 
 mod damper;
 mod gateway;
+mod knock;
 mod message;
 mod node;
 mod path;
+mod sizes;
 mod timers;
 mod watchers;
 
 pub use gateway::{GatewayProbes, Recipient};
+pub use knock::Knock;
 pub use message::{Kind, MAX_MESSAGE, Message, Reach, Standing};
 pub use node::NodeProbes;
 pub use path::{Health, Path};
+pub use sizes::{SizeMessage, Sizer};
 pub use timers::{Schedule, Timers};

@@ -56,7 +56,7 @@ pub enum Standing {
 /// A buffer of this size holds all that this version reads of a message.
 pub const MAX_MESSAGE: usize = 19 + 2 * u8::MAX as usize;
 
-const MAGIC: [u8; 3] = [b'T', b'B', 1];
+pub(crate) const MAGIC: [u8; 3] = [b'T', b'B', 1];
 const HEARS_YOU: u8 = 1;
 const DRAINING: u8 = 2;
 const DOUBTFUL: u8 = 4;

@@ -177,7 +177,8 @@ impl Path {
         self.last.as_ref().filter(|_| self.health == Health::Up).map(|(message, _)| message)
     }
 
-    fn pace(&self) -> Duration {
+    /// The time between this end's probes.
+    pub fn pace(&self) -> Duration {
         self.at_least(|message| message.wished_pace)
     }
 

@@ -13,11 +13,12 @@ use tombolo_api::{
     condition::{READY, Verdict},
     mcs::{CONFLICT, VALID},
     names::PREFER_ANNOTATION,
-    shared::{SharedService, SharedSlice},
+    shared::{SharedService, SharedSlice, SharedSliceSpec},
 };
 use tombolo_daemon::{Mirror, Object, Queue, api, lock};
 
 use crate::{
+    Context,
     key::Key,
     plan::{Offer, export, merge},
     watches::{Remote, View},
@@ -34,7 +35,8 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue, reports: &Repor
     let Some(remote) = &view.remote else { return Ok(()) };
     let (export, offer) = view.own_export(key).unzip();
     let published =
-        publish(key, remote, offer.as_ref().and_then(|offer| offer.as_ref().ok())).await;
+        publish(key, remote, &view.context, offer.as_ref().and_then(|offer| offer.as_ref().ok()))
+            .await;
     let Some((export, offer)) = export.zip(offer) else { return published };
 
     let ready = match (&offer, &published) {
@@ -78,13 +80,18 @@ impl Reports {
 }
 
 /// Endpoints come before their service and go after it, so that an import is never born empty.
-async fn publish(key: Key<'_>, remote: &Remote, offer: Option<&Offer>) -> Result<()> {
+async fn publish(
+    key: Key<'_>,
+    remote: &Remote,
+    context: &Context,
+    offer: Option<&Offer>,
+) -> Result<()> {
     let service = offer.map(|offer| (key.to_string(), offer.service.clone())).into_iter().collect();
     let mut slices = offer.map(|offer| offer.slices.clone()).unwrap_or_default();
-    slices
-        .values_mut()
-        .flat_map(|slice| &mut slice.endpoints)
-        .for_each(|endpoint| endpoint.node = None);
+    for SharedSliceSpec { endpoints, .. } in slices.values_mut() {
+        endpoints.retain(|endpoint| !context.hosts_among_pods.contains(&endpoint.address));
+        endpoints.iter_mut().for_each(|endpoint| endpoint.node = None);
+    }
     let service =
         sync(&remote.services, key, &remote.broker.namespace, service, SharedService::new);
     let slices = sync(&remote.slices, key, &remote.broker.namespace, slices, SharedSlice::new);

@@ -9,9 +9,7 @@ use kube::ResourceExt;
 use tokio::time::sleep;
 use tombolo_api::{
     condition::{self, READY, Verdict},
-    mcs::{
-        ClusterStatus, ImportType, SOURCE_CLUSTER_LABEL, ServiceImport, ServiceImportStatus, Shape,
-    },
+    mcs::{ClusterStatus, SOURCE_CLUSTER_LABEL, ServiceImport, ServiceImportStatus, Shape},
 };
 use tombolo_daemon::{Mirror, Object, Queue, api};
 
@@ -33,7 +31,8 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
         return follow_what_is_known(key, view, present, own).await;
     };
     let is_welcome = local.has_namespace(key.namespace) && view.obstacle(key).is_none();
-    let Some(merged) = merge::merged(&offers).filter(|_| is_welcome) else {
+    let families = import::families(&view.context.families, present.as_deref());
+    let Some(merged) = merge::merged(&offers, &families).filter(|_| is_welcome) else {
         return remove(key, local, present).await;
     };
 
@@ -103,9 +102,7 @@ async fn derive_service(
     queue: &Queue,
 ) -> Result<Arc<Service>> {
     let mut present = ours(&local.services, key).pop();
-    if let Some(wrong) =
-        present.take_if(|s| import::is_headless(s) != (shape.kind == ImportType::Headless))
-    {
+    if let Some(wrong) = present.take_if(|service| !import::can_become(service, shape)) {
         local.services.delete(&wrong).await?;
     }
     let mut wanted = import::service(key, shape, import, present.as_deref());
@@ -127,7 +124,8 @@ async fn derive_service(
             saved => return saved,
         }
     }
-    wanted.spec.get_or_insert_default().cluster_ip = None;
+    let spec = wanted.spec.get_or_insert_default();
+    (spec.cluster_ip, spec.cluster_ips) = (None, None);
     local.services.save(&wanted).await
 }
 

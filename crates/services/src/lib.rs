@@ -15,15 +15,16 @@ mod standard;
 mod watches;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
+    net::IpAddr,
     sync::{Arc, Mutex},
 };
 
 use kube::Client;
 use tokio::sync::watch;
 use tombolo_api::{
-    Range,
+    Alias, Family,
     condition::{SERVICE_DISCOVERY, Verdict, reason},
     settings::ServiceSettings,
 };
@@ -47,6 +48,10 @@ pub struct Context {
     pub member: String,
     pub cluster_set: String,
     pub settings: ServiceSettings,
+    /// Those in which this cluster has both pods and Services.
+    pub families: Vec<Family>,
+    /// Nodes that others would take for pods by their addresses, and could not reach.
+    pub hosts_among_pods: BTreeSet<IpAddr>,
     /// Absent until the broker has answered once.
     pub broker: Option<Broker>,
     /// By their namespaces on the broker.
@@ -64,7 +69,8 @@ pub struct Broker {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
     pub name: String,
-    pub pod_ranges: Vec<Range>,
+    /// Its pod ranges, and where each is seen from here.
+    pub pods: Vec<Alias>,
     pub reachable: bool,
     /// The broker has lost what this member told it.
     pub is_forgotten: bool,

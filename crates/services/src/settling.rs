@@ -53,7 +53,7 @@ mod tests {
         let (mut settling, start) = (Settling::new(), Instant::now());
         let mut at = |second, replaced, is_forgotten| {
             let west =
-                Peer { name: "west".into(), pod_ranges: Vec::new(), reachable: true, is_forgotten };
+                Peer { name: "west".into(), pods: Vec::new(), reachable: true, is_forgotten };
             let now = start + Duration::from_secs(second);
             settling.update(replaced, &[("west".into(), west)].into(), now).into_values().next()
         };

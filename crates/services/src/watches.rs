@@ -15,6 +15,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tombolo_api::{
+    Family,
     condition::Verdict,
     mcs::{SOURCE_CLUSTER_LABEL, ServiceExport, ServiceImport},
     shared::{SharedService, SharedSlice},
@@ -161,8 +162,11 @@ impl View {
             let slices = own_slices.map(|slice| {
                 let mut spec = slice.spec.clone();
                 // Nothing else is routed there, and a member must not steer traffic elsewhere.
-                spec.endpoints.retain(|endpoint| {
-                    peer.pod_ranges.iter().any(|r| r.contains(endpoint.address))
+                let family = spec.address_type;
+                spec.endpoints.retain_mut(|endpoint| {
+                    let seen = peer.pods.iter().find_map(|range| range.of(endpoint.address));
+                    seen.inspect(|seen| endpoint.address = *seen)
+                        .is_some_and(|seen| Family::of(seen) == family)
                 });
                 (slice.name_any(), spec)
             });

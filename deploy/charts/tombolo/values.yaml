@@ -18,7 +18,17 @@ cable: wireguard
 podCIDRs: []
 serviceCIDRs: []
 
-# The largest packet that the network between the clusters carries.
+# When a member's pod range collides with something: see it under an alias, or refuse.
+overlaps: alias
+
+# Find the pods that are outside their node's spec.podCIDR, as on AWS and with Cilium's own pools.
+# With false, the controller gets no right to read Pods.
+watchPods: true
+
+# Pass on the tunnels of members that cannot reach each other. They stay encrypted.
+relay: true
+
+# The largest packet to try between clusters. What each path really carries is measured.
 mtu: 1500
 
 # Spread flows over gateways by their ports, not only by their addresses. This sets
@@ -41,6 +51,8 @@ ports:
   # UDP, between gateways. WireGuard takes this port and the three after it.
   vxlan: 4802
   wireguard: 51830
+  # UDP, inside a gateway's node only.
+  knocks: 4805
   # TCP, on each node's loopback, for the kubelet's probes.
   gatewayHealth: 4803
   routeAgentHealth: 4804
@@ -84,6 +96,11 @@ gateway:
   replaceAfterSeconds: 120
   # Change it, and the gateways replace their WireGuard keys, one at a time.
   keyGeneration: 0
+  # A Service of type LoadBalancer for each gateway, whose address is offered to other clusters.
+  loadBalancer:
+    enabled: false
+    className: ""
+    annotations: {}
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 100m, memory: 48Mi}

@@ -79,16 +79,26 @@ impl Flows {
 
     /// Every other connection goes to `service`, which [`Self::export`] gave.
     pub fn through(client: &Pod, server: &Pod, service: Ipv4Addr) -> Result<Self> {
+        Self::as_seen(client, server, [client.ip(), server.ip()], service)
+    }
+
+    /// As [`Self::through`], where each pod sees the other at these addresses.
+    pub fn as_seen(
+        client: &Pod,
+        server: &Pod,
+        [client_at, server_at]: [Ipv4Addr; 2],
+        service: Ipv4Addr,
+    ) -> Result<Self> {
         let (from, to) = (client.network()?, server.network()?);
         let listener = to.enter(|| Ok(TcpListener::bind((server.ip(), PORT))?))?;
         let flow = |number: usize| {
-            let connection = traffic::connect(&from, ([server.ip(), service][number % 2], PORT))?;
+            let connection = traffic::connect(&from, ([server_at, service][number % 2], PORT))?;
             let connection = Connection::new(connection, listener.accept()?.0)?;
             let [client, server] = [(&from, client), (&to, server)]
                 .map(|(host, pod)| host.enter(|| Ok(UdpSocket::bind((pod.ip(), 0))?)));
             let (client, server) = (client?, server?);
-            for (end, other) in [(&client, &server), (&server, &client)] {
-                end.connect(other.local_addr()?)?;
+            for (end, other, at) in [(&client, &server, server_at), (&server, &client, client_at)] {
+                end.connect((at, other.local_addr()?.port()))?;
                 end.set_nonblocking(true)?;
             }
             Ok(Flow {

@@ -37,6 +37,7 @@ pub struct Monitor(Vec<(Host, Process)>);
 /// Each line of a node's network state that is Tombolo's.
 pub fn state(node: &Host) -> Result<String> {
     node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
+           ip -6 rule; ip -6 route show table all | grep \"table 710\"; ip6tables-nft -S
            ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
          } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | grep -v KUBE- | sort")
 }

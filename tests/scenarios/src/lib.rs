@@ -5,6 +5,7 @@ pub mod dns;
 pub mod flows;
 pub mod kernel;
 pub mod losses;
+pub mod nat;
 pub mod objects;
 pub mod planned;
 mod set;

@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
     thread,
     time::Duration,
 };
@@ -35,12 +35,13 @@ pub fn connect_within(
 }
 
 /// The body of the answer from port 80.
-pub fn get(from: &Host, to: Ipv4Addr, path: &str) -> Result<String> {
-    get_from(from, (to, 80), path)
+pub fn get(from: &Host, to: impl Into<IpAddr>, path: &str) -> Result<String> {
+    get_from(from, (to.into(), 80), path)
 }
 
-pub fn get_from(from: &Host, (to, port): (Ipv4Addr, u16), path: &str) -> Result<String> {
-    let mut stream = connect(from, (to, port))?;
+pub fn get_from(from: &Host, to: impl Into<SocketAddr>, path: &str) -> Result<String> {
+    let to = to.into();
+    let mut stream = connect(from, to)?;
     stream.set_read_timeout(Some(ANSWER))?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut answer = String::new();
@@ -49,7 +50,12 @@ pub fn get_from(from: &Host, (to, port): (Ipv4Addr, u16), path: &str) -> Result<
 }
 
 /// Enough connections to take every path, each of which must bring `expected`.
-pub fn get_on_every_path(from: &Host, to: Ipv4Addr, path: &str, expected: &str) -> Result<()> {
+pub fn get_on_every_path(
+    from: &Host,
+    to: impl Into<IpAddr> + Copy,
+    path: &str,
+    expected: &str,
+) -> Result<()> {
     (0..FLOWS).try_for_each(|_| equal(get(from, to, path)?, expected))
 }
 
@@ -63,14 +69,15 @@ pub fn flows_between(a: &Pod, b: &Pod) -> Result<()> {
     eventually("traffic both ways", || reaches(a, b).and_then(|()| reaches(b, a)))
 }
 
-pub fn ping(from: &Host, to: Ipv4Addr) -> Result<()> {
-    from.run(&["ping", "-nc1", "-W1", &to.to_string()]).map(drop)
+pub fn ping(from: &Host, to: impl Into<IpAddr>) -> Result<()> {
+    from.run(&["ping", "-nc1", "-W1", &to.into().to_string()]).map(drop)
 }
 
 /// Sends `size` bytes over UDP to `to`, which leads to port 7 of `server`, and back.
-pub fn udp_echo(from: &Host, server: &Pod, to: (Ipv4Addr, u16), size: usize) -> Result<()> {
+pub fn udp_echo(from: &Host, server: &Pod, to: impl Into<SocketAddr>, size: usize) -> Result<()> {
+    let to = to.into();
     let bind = |host: &Host, port| {
-        let socket = host.enter(|| Ok(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?))?;
+        let socket = host.enter(|| Ok(UdpSocket::bind((any_address(to.ip()), port))?))?;
         socket.set_read_timeout(Some(ANSWER / 3))?;
         anyhow::Ok(socket)
     };
@@ -87,8 +94,13 @@ pub fn udp_echo(from: &Host, server: &Pod, to: (Ipv4Addr, u16), size: usize) -> 
 
 /// Sends `data` over TCP to `server`, and gets it back, with both directions busy at once.
 pub fn tcp_echo(from: &Host, server: &Pod, data: &[u8]) -> Result<()> {
-    let listener = server.network()?.enter(|| Ok(TcpListener::bind((server.ip(), 0))?))?;
-    let client = connect(from, listener.local_addr()?)?;
+    tcp_echo_at(from, server, server.ip().into(), data)
+}
+
+/// As [`tcp_echo`], where `server` is seen at the address `to`.
+pub fn tcp_echo_at(from: &Host, server: &Pod, to: IpAddr, data: &[u8]) -> Result<()> {
+    let listener = server.network()?.enter(|| Ok(TcpListener::bind((any_address(to), 0))?))?;
+    let client = connect(from, (to, listener.local_addr()?.port()))?;
     let mut back = Vec::new();
     thread::scope(|scope| {
         let sender = scope
@@ -107,4 +119,8 @@ pub fn tcp_echo(from: &Host, server: &Pod, data: &[u8]) -> Result<()> {
 /// Bytes in which a lost, repeated or misplaced packet shows.
 pub fn pattern(size: usize) -> Vec<u8> {
     (0u32..).flat_map(u32::to_be_bytes).take(size).collect()
+}
+
+fn any_address(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }

@@ -2,14 +2,18 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use tombolo_api::Range;
+use tombolo_api::{Family, Range};
 
 use super::{Local, Member};
+use crate::transit;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Use {
     Transit,
     Pods,
+    /// Pods among other hosts.
+    Mixed,
+    Alias,
     Services,
     Node,
     ApiServer,
@@ -27,14 +31,27 @@ struct Claim {
 pub(super) struct Claims(Vec<Claim>);
 
 /// This network, loopback, link-local and multicast.
-const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4"];
+const RESERVED: [&str; 7] =
+    ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "::/8", "fe80::/10", "ff00::/8"];
 
 impl Claims {
     pub fn of_local(local: &Local) -> Self {
         let mut claims = Self::default();
-        claims.add("", Use::Reserved, RESERVED.iter().filter_map(|r| r.parse::<Range>().ok()));
-        claims.add(&local.member, Use::Transit, local.transit_ranges.iter().copied());
-        claims.add(&local.member, Use::Pods, local.pod_ranges.iter().copied());
+        claims.add("", Use::Reserved, reserved());
+        claims.add(
+            &local.member,
+            Use::Transit,
+            Family::BOTH
+                .into_iter()
+                .flat_map(|family| transit::ranges(family, &local.transit_ranges)),
+        );
+        claims.add(
+            &local.member,
+            Use::Pods,
+            Range::without(&local.pod_ranges, &local.mixed_ranges),
+        );
+        claims.add(&local.member, Use::Mixed, local.mixed_ranges.iter().copied());
+        claims.add(&local.member, Use::Alias, local.alias_ranges.iter().copied());
         claims.add(&local.member, Use::Services, local.service_ranges.iter().copied());
         claims.add(&local.member, Use::Node, local.node_addresses.iter().copied());
         claims.add(&local.member, Use::ApiServer, local.api_server_addresses.iter().copied());
@@ -42,9 +59,10 @@ impl Claims {
         claims
     }
 
-    /// What `member` is known to use besides its pod ranges.
+    /// What `member` is known to use.
     pub fn of_member(member: &Member) -> Self {
         let mut claims = Self::of_gateways(member);
+        claims.add(&member.name, Use::Pods, member.advertisement.pod_ranges.iter().copied());
         claims.add(
             &member.name,
             Use::Services,
@@ -85,6 +103,20 @@ impl Claims {
         self.check(holder, purpose, range).map(|()| self.add(holder, purpose, [range]))
     }
 
+    /// Takes the parts of `ranges` that nobody has.
+    pub fn take_free(&mut self, holder: &str, purpose: Use, ranges: &[Range]) {
+        let all = self.0.iter().map(|claim| claim.range);
+        let taken: Vec<Range> =
+            all.filter(|taken| ranges.iter().any(|range| range.overlaps(*taken))).collect();
+        self.add(holder, purpose, Range::without(ranges, &taken));
+    }
+
+    pub fn has_pods(&self, holder: &str) -> bool {
+        self.0
+            .iter()
+            .any(|claim| claim.holder == holder && matches!(claim.purpose, Use::Pods | Use::Alias))
+    }
+
     pub fn release(&mut self, holder: &str) {
         self.0.retain(|claim| claim.holder != holder);
     }
@@ -97,7 +129,9 @@ impl Claims {
     /// Whether packets to `address` travel on the network between hosts.
     pub fn is_underlay(&self, address: IpAddr) -> bool {
         let mut claims = self.0.iter().filter(|claim| claim.range.contains(address));
-        claims.all(|claim| matches!(claim.purpose, Use::Node | Use::ApiServer | Use::Broker))
+        claims.all(|claim| {
+            matches!(claim.purpose, Use::Mixed | Use::Node | Use::ApiServer | Use::Broker)
+        })
     }
 
     fn add(
@@ -111,10 +145,20 @@ impl Claims {
     }
 }
 
+/// Whether hosts of another site could have all of `range`.
+pub fn is_unicast(range: Range) -> bool {
+    !reserved().any(|reserved| reserved.overlaps(range))
+}
+
+fn reserved() -> impl Iterator<Item = Range> {
+    RESERVED.iter().filter_map(|range| range.parse().ok())
+}
+
 fn describe(holder: &str, purpose: Use, range: Range) -> String {
     match purpose {
         Use::Transit => format!("{holder}'s transit range {range}"),
-        Use::Pods => format!("{holder}'s pod range {range}"),
+        Use::Pods | Use::Mixed => format!("{holder}'s pod range {range}"),
+        Use::Alias => format!("{holder}'s alias block {range}"),
         Use::Services => format!("{holder}'s service range {range}"),
         Use::Node => format!("{holder}'s node at {}", range.first()),
         Use::ApiServer => format!("{holder}'s API server at {}", range.first()),

@@ -4,6 +4,7 @@ use tombolo_api::broker::View;
 
 use super::*;
 use crate::{
+    aliases,
     recall::Listing,
     samples::{ip, ranges, remote_gateway},
 };
@@ -12,6 +13,9 @@ fn east() -> Local {
     Local {
         member: "east".into(),
         cable: Cable::WireGuard,
+        overlaps: Overlaps::Alias,
+        alias_ranges: ranges("248.1.0.0/16"),
+        mixed_ranges: Vec::new(),
         transit_ranges: ranges("252.1.0.0/18"),
         pod_ranges: ranges("10.1.0.0/16"),
         service_ranges: ranges("10.101.0.0/16"),
@@ -21,19 +25,29 @@ fn east() -> Local {
     }
 }
 
+fn refusing() -> Local {
+    Local { overlaps: Overlaps::Refuse, ..east() }
+}
+
 fn member(name: &str, index: u16, pods: &str, services: &str) -> Member {
     let transit_ranges = ranges(&format!("252.{index}.0.0/18"));
+    let alias_ranges = ranges(&format!("248.{index}.0.0/16 fd74:{index}::/48"));
     Member {
         name: name.into(),
-        membership: MembershipSpec { index, transit_ranges, ..Default::default() },
         advertisement: AdvertisementSpec {
             pod_ranges: ranges(pods),
+            aliases: aliases::assign(&[], &ranges(pods), &alias_ranges).0,
             service_ranges: ranges(services),
             gateways: vec![remote_gateway(name, index, 0)],
             views: vec![View { member: "east".into(), ..Default::default() }],
             ..Default::default()
         },
+        membership: MembershipSpec { index, transit_ranges, alias_ranges, ..Default::default() },
     }
+}
+
+fn seen(peer: &PeerClusterSpec, real: &str) -> String {
+    text::list(peer.pods_as_seen().iter().find_map(|range| range.of(ip(real))))
 }
 
 fn peers(admitted: BTreeMap<String, Admission>) -> BTreeMap<String, PeerClusterSpec> {
@@ -59,7 +73,7 @@ fn a_member_with_distinct_ranges_is_routed_once_it_has_accepted_us() {
 }
 
 #[test]
-fn a_pod_range_that_would_harm_local_traffic_is_refused_whole() {
+fn a_pod_range_that_would_harm_local_traffic_gets_an_alias_or_is_refused_whole() {
     for (pods, victim) in [
         ("10.1.0.0/16", "east's pod range 10.1.0.0/16"),
         ("10.1.7.0/24", "east's pod range 10.1.0.0/16"),
@@ -71,7 +85,15 @@ fn a_pod_range_that_would_harm_local_traffic_is_refused_whole() {
         ("252.1.0.0/24", "east's transit range 252.1.0.0/18"),
         ("172.18.2.0/24", "west's node at 172.18.2.1"),
     ] {
-        let west = alone(member("west", 2, &format!("10.2.0.0/16 {pods}"), "10.102.0.0/16"));
+        let west = member("west", 2, &format!("10.2.0.0/24 {pods}"), "10.102.0.0/16");
+        let aliased = alone(west.clone());
+        assert_eq!(
+            Vec::from_iter(aliased.peer.ranges()),
+            ranges("252.2.0.0/18 248.2.0.0/16 10.102.0.0/16")
+        );
+        assert!(aliased.peer.routed && aliased.ranges.holds);
+
+        let west = admit(&refusing(), &[west], &BTreeMap::new()).remove("west").unwrap();
         assert_eq!((west.peer.routed, west.peer.ranges().count()), (false, 0));
         let expected = format!("west's pod range {pods} overlaps {victim}. ");
         assert!(west.routed.message.starts_with(&expected), "{}", west.routed.message);
@@ -79,12 +101,27 @@ fn a_pod_range_that_would_harm_local_traffic_is_refused_whole() {
 }
 
 #[test]
-fn joining_is_refused_whichever_side_would_be_harmed() {
+fn joining_says_who_needs_an_alias_and_is_refused_if_either_side_refuses_one() {
     let refusal = |local: &Local, pods, services| {
         check_joining(local, &[member("west", 2, pods, services)]).unwrap_err().message
     };
-    assert!(refusal(&east(), "10.0.0.0/14", "").contains("overlaps east's pod range"));
-    assert!(refusal(&east(), "10.2.0.0/16", "10.1.0.0/24").contains("west's service range"));
+    assert!(refusal(&refusing(), "10.0.0.0/14", "").contains("overlaps east's pod range"));
+    assert!(refusal(&refusing(), "10.2.0.0/16", "10.1.0.0/24").contains("west's service range"));
+    let mut west = [member("west", 2, "10.1.0.0/16", "")];
+    assert_eq!(check_joining(&east(), &west), Ok(()));
+    assert_eq!(
+        aliases_needed(&east(), &west),
+        [
+            "west will see this cluster's pods in 248.1.0.0/16: east's pod range 10.1.0.0/16 overlaps west's pod range 10.1.0.0/16",
+            "this cluster will see west's pods in 248.2.0.0/16"
+        ]
+    );
+    west[0].advertisement.overlaps = Overlaps::Refuse;
+    assert!(check_joining(&east(), &west).unwrap_err().message.contains("which west refuses"));
+    let in_own_block = Local { node_addresses: vec![ip("248.1.0.9")], ..east() };
+    assert!(refusal(&in_own_block, "10.2.0.0/16", "").contains("invite east --alias"));
+    let in_their_block = Local { node_addresses: vec![ip("248.2.0.9")], ..east() };
+    assert!(refusal(&in_their_block, "10.1.0.0/16", "").contains("invite west --replace --alias"));
     let too_wide = Local { pod_ranges: ranges("10.0.0.0/8"), ..east() };
     assert!(refusal(&too_wide, "11.2.0.0/16", "").contains("Correct --pod-cidr"));
     let on_class_e = Local { node_addresses: vec![ip("252.1.0.9")], ..east() };
@@ -104,11 +141,19 @@ fn a_colliding_service_range_is_left_out_and_blocks_nothing() {
 fn a_newcomer_takes_nothing_from_a_member_in_use_even_with_a_lower_index() {
     let west = member("west", 5, "10.2.0.0/16", "10.96.0.0/16");
     let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
-    for (pods, routed) in [("10.2.0.0/16", false), ("10.3.0.0/16", true)] {
+    for (pods, real, expected) in
+        [("10.2.0.0/16", "10.2.7.7", "248.2.7.7"), ("10.3.0.0/16", "10.3.7.7", "10.3.7.7")]
+    {
         let north = member("north", 2, pods, "10.96.0.0/16");
         let after = peers(admit(&east(), &[north, west.clone()], &before));
         assert_eq!(after["west"], before["west"]);
-        assert_eq!((after["north"].routed, after["north"].service_ranges.len()), (routed, 0));
+        assert_eq!(
+            (&*seen(&after["north"], real), after["north"].service_ranges.len()),
+            (expected, 0)
+        );
+        // Nor does the first one's leaving change anything.
+        let north = member("north", 2, pods, "");
+        assert_eq!(seen(&admit(&east(), &[north], &after)["north"].peer, real), expected);
     }
 }
 
@@ -117,7 +162,8 @@ fn no_newcomers_range_swallows_the_gateways_of_a_member_in_use() {
     let west = member("west", 5, "10.2.0.0/16", "");
     let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
     for (pods, services) in [("172.18.5.0/24", ""), ("10.3.0.0/16", "172.18.5.0/24")] {
-        let after = admit(&east(), &[member("north", 2, pods, services), west.clone()], &before);
+        let after =
+            admit(&refusing(), &[member("north", 2, pods, services), west.clone()], &before);
         assert!(after["north"].ranges.message.contains("overlaps west's node at 172.18.5.1"));
         assert_eq!(after["west"].peer, before["west"]);
     }
@@ -127,10 +173,71 @@ fn no_newcomers_range_swallows_the_gateways_of_a_member_in_use() {
 fn a_member_that_grows_into_another_keeps_what_it_had() {
     let mut members = [member("west", 2, "10.2.0.0/24", ""), member("north", 3, "10.2.1.0/24", "")];
     let before = peers(admit(&east(), &members, &BTreeMap::new()));
-    members[0].advertisement.pod_ranges = ranges("10.2.0.0/23");
-    let after = admit(&east(), &members, &before);
-    assert_eq!(after["west"].ranges.reason, "RangeOverlap");
-    assert_eq!(peers(after), before);
+    members[0] = member("west", 2, "10.2.0.0/23", "");
+    let refused = admit(&refusing(), &members, &before);
+    assert_eq!(refused["west"].ranges.reason, "RangeOverlap");
+    assert_eq!(peers(refused), before);
+
+    let after = peers(admit(&east(), &members, &before));
+    assert_eq!(
+        ["10.2.0.7", "10.2.1.7"].map(|real| seen(&after["west"], real)),
+        ["10.2.0.7", "248.2.1.7"]
+    );
+    assert_eq!(after["north"], before["north"]);
+}
+
+#[test]
+fn growing_into_a_member_moves_only_the_part_that_is_in_the_way() {
+    let west = [member("west", 2, "10.2.0.0/16", "")];
+    let before = peers(admit(&east(), &west, &BTreeMap::new()));
+    let grown = Local { pod_ranges: ranges("10.1.0.0/16 10.2.5.0/24"), ..east() };
+    let after = peers(admit(&grown, &west, &before));
+    assert_eq!(
+        ["10.2.4.7", "10.2.5.7"].map(|real| seen(&after["west"], real)),
+        ["10.2.4.7", "248.2.5.7"]
+    );
+    assert_eq!(peers(admit(&east(), &west, &after)), after);
+}
+
+#[test]
+fn a_reinstalled_cluster_takes_its_views_back_from_the_broker() {
+    let members = [member("north", 2, "10.2.0.0/16", ""), member("west", 5, "10.2.0.0/16", "")];
+    let first = peers(admit(&east(), &members[1..], &BTreeMap::new()));
+    let both = peers(admit(&east(), &members, &first));
+    let own =
+        Some(AdvertisementSpec { views: Listing::default().views(&both), ..Default::default() });
+    let recalled = Listing { own, ..Listing::default() }.with_published_views(BTreeMap::new());
+    assert_eq!(peers(admit(&east(), &members, &recalled)), both);
+    assert_ne!(peers(admit(&east(), &members, &BTreeMap::new())), both);
+}
+
+#[test]
+fn pods_among_other_hosts_are_seen_under_an_alias_only() {
+    let mut west = member("west", 2, "172.30.0.0/24", "");
+    west.advertisement.mixed_ranges = ranges("172.30.0.0/24");
+    assert_eq!(seen(&alone(west).peer, "172.30.0.9"), "248.2.0.9");
+}
+
+#[test]
+fn each_family_that_both_have_is_decided_by_itself() {
+    let dual = Local { pod_ranges: ranges("10.1.0.0/16 fd00::/56"), ..east() };
+    let west = [member("west", 2, "10.2.0.0/16 fd00:0:0:1::/64", "fd01::/112")];
+    let peer = admit(&dual, &west, &BTreeMap::new()).remove("west").unwrap().peer;
+    assert_eq!(
+        Vec::from_iter(peer.ranges()),
+        ranges("252.2.0.0/18 fd74:6f6d:6200::fc02:0/114 10.2.0.0/16 fd74:2::/48 fd01::/112")
+    );
+    assert_eq!(seen(&peer, "fd00:0:0:1::7"), "fd74:2:0:1::7");
+    assert_eq!(alone(member("west", 2, "fd00::/56", "")).routed.reason, "NoPodRange");
+}
+
+#[test]
+fn an_alias_outside_the_members_block_leads_nowhere() {
+    let mut west = member("west", 2, "10.1.0.0/24", "");
+    for stolen in ["248.3.0.0/24", "10.1.5.0/24", "248.2.0.0/25"] {
+        west.advertisement.aliases[0].alias = ranges(stolen)[0];
+        assert_eq!(seen(&alone(west.clone()).peer, "10.1.0.7"), "");
+    }
 }
 
 #[test]
@@ -173,7 +280,14 @@ proptest! {
                 .zip(&advertised)
                 .map(|(index, (pods, services))| member(&format!("m{index}"), index, pods, services))
                 .collect();
-            before = peers(admit(&east(), &members, &before));
+            let earlier = before;
+            before = peers(admit(&east(), &members, &earlier));
+            for (name, now) in &before {
+                prop_assert!(now.routed);
+                let still_advertised = &members.iter().find(|member| member.name == *name).unwrap().advertisement.pod_ranges;
+                let in_use = earlier.get(name).map(|then| Range::common(&then.pod_ranges, still_advertised));
+                prop_assert_eq!(Range::without(&in_use.unwrap_or_default(), &now.pod_ranges), []);
+            }
             let all: Vec<Range> = before.values().flat_map(PeerClusterSpec::ranges).chain(east().pod_ranges).collect();
             for (at, range) in all.iter().enumerate() {
                 prop_assert!(!all[..at].iter().any(|other| other.overlaps(*range)), "{all:?}");

@@ -105,11 +105,13 @@ fn of_service(
     let host = Some(below)
         .filter(|below| below.len() == 2 && !below[1].starts_with('_'))
         .map(|below| below[0]);
-    let dotted = &host.unwrap_or_default().replace('-', ".");
+    let spellings = &[".", ":"].map(|separator| host.unwrap_or_default().replace('-', separator));
     let is_asked_for = move |endpoint: &&Endpoint| match (host, &endpoint.hostname) {
         (None, _) => true,
         (Some(host), Some(hostname)) => host == hostname,
-        (Some(_), None) => endpoint.addresses.first() == Some(dotted),
+        (Some(_), None) => {
+            endpoint.addresses.first().is_some_and(|address| spellings.contains(address))
+        }
     };
     let ports: Vec<_> = slices.iter().map(|slice| ports_of(slice)).collect();
     let backends = slices.iter().zip(&ports).flat_map(|(slice, ports)| {

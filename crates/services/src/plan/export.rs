@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::{core::v1::Service, discovery::v1::EndpointSlice},
+    api::{
+        core::v1::{Service, ServiceSpec},
+        discovery::v1::EndpointSlice,
+    },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
 use kube::{Resource, ResourceExt};
 use tombolo_api::{
+    Family,
     condition::{self, Verdict},
     local::Conditions,
     mcs::{DERIVED_SERVICE_ANNOTATION, ImportType, Port, ServiceExport, Shape},
@@ -43,9 +47,6 @@ pub fn offer(
     if spec.type_.as_deref() == Some("ExternalName") {
         return wrong_type("an ExternalName Service has no endpoints to export");
     }
-    if !spec.ip_families.iter().flatten().any(|family| family == "IPv4") {
-        return wrong_type("only IPv4 passes between clusters, and this Service has none");
-    }
     let ports = spec.ports.iter().flatten();
     let shape = Shape {
         kind: match spec.cluster_ip.as_deref() {
@@ -55,7 +56,7 @@ pub fn offer(
         ports: ports
             .filter_map(|p| port(&p.name, &p.protocol, Some(p.port), &p.app_protocol))
             .collect(),
-        ip_families: vec!["IPv4".into()],
+        ip_families: families(spec, slices),
         session_affinity: spec.session_affinity.clone(),
         session_affinity_config: spec.session_affinity_config.clone(),
         internal_traffic_policy: spec.internal_traffic_policy.clone(),
@@ -70,9 +71,12 @@ pub fn offer(
         prefer: preference(export).unwrap_or_default().map(String::from),
     };
     check_metadata(&service)?;
-    let slices = slices.iter().filter(|slice| slice.address_type == "IPv4");
-    let slices =
-        slices.map(|slice| (format!("{key}.{}", key::digest(&slice.name_any())), shared(slice)));
+    let slices = slices.iter().filter_map(|slice| {
+        Some((
+            format!("{key}.{}", key::digest(&slice.name_any())),
+            shared(slice, Family::named(&slice.address_type)?),
+        ))
+    });
     Ok(Offer { cluster: member.to_owned(), service, slices: slices.collect() })
 }
 
@@ -150,7 +154,21 @@ fn is_under(key: &str, domain: &str) -> bool {
     prefix.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-fn shared(slice: &EndpointSlice) -> SharedSliceSpec {
+/// The API server gives both families to a headless Service without a selector, whatever the
+/// cluster has. So there its slices decide.
+fn families(spec: &ServiceSpec, slices: &[Arc<EndpointSlice>]) -> Vec<String> {
+    let mut families = spec.ip_families.clone().unwrap_or_default();
+    if spec.cluster_ip.as_deref() == Some("None") && spec.selector.is_none() {
+        let primary = families.first().cloned();
+        families.retain(|family| {
+            Some(family) == primary.as_ref()
+                || slices.iter().any(|slice| slice.address_type == *family)
+        });
+    }
+    families
+}
+
+fn shared(slice: &EndpointSlice, address_type: Family) -> SharedSliceSpec {
     let ports = slice.ports.iter().flatten();
     let endpoints = slice.endpoints.iter().flatten().filter_map(|endpoint| {
         let conditions = endpoint.conditions.clone().unwrap_or_default();
@@ -169,6 +187,7 @@ fn shared(slice: &EndpointSlice) -> SharedSliceSpec {
     let mut endpoints: Vec<Endpoint> = endpoints.collect();
     endpoints.sort_by_key(|endpoint| endpoint.address);
     SharedSliceSpec {
+        address_type,
         ports: ports.filter_map(|p| port(&p.name, &p.protocol, p.port, &p.app_protocol)).collect(),
         endpoints,
     }

@@ -14,6 +14,7 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use tombolo_api::{
+    Family,
     mcs::{
         DERIVED_SERVICE_ANNOTATION, ImportType, Port, SERVICE_NAME_LABEL, SOURCE_CLUSTER_LABEL,
         ServiceImport, Shape,
@@ -28,6 +29,14 @@ use super::{
     merge::same_number,
 };
 use crate::key::{self, HEADLESS_LABEL, Key, OWNER_LABEL};
+
+/// A cluster's `families`, with that of the import's first IP first: a Service cannot change it.
+pub fn families(families: &[Family], present: Option<&ServiceImport>) -> Vec<Family> {
+    let primary = present.and_then(|import| import.spec.ips.first()).map(|ip| Family::of(*ip));
+    let mut families = families.to_vec();
+    families.sort_by_key(|family| Some(*family) != primary);
+    families
+}
 
 /// `present` brought up to date, or a new import. It keeps its IPs.
 pub fn import(
@@ -51,6 +60,10 @@ pub fn import(
         import.spec.ips.clear();
     }
     import
+        .spec
+        .ips
+        .retain(|ip| merged.shape.ip_families.iter().any(|name| name == Family::of(*ip).name()));
+    import
 }
 
 /// `present` brought up to date, or a new Service that asks for the IP which the import has.
@@ -64,11 +77,19 @@ pub fn service(
     adopt(&mut service.metadata, key, key.derived_service(), import);
     let spec = service.spec.get_or_insert_default();
     if present.is_none() {
-        spec.ip_families = Some(vec!["IPv4".into()]);
-        spec.cluster_ip = match shape.kind {
-            ImportType::Headless => Some("None".into()),
-            ImportType::ClusterSetIp => import.spec.ips.first().map(ToString::to_string),
-        };
+        spec.cluster_ips = Some(match shape.kind {
+            ImportType::Headless => vec!["None".into()],
+            ImportType::ClusterSetIp => import.spec.ips.iter().map(ToString::to_string).collect(),
+        });
+        spec.cluster_ip = spec.cluster_ips.iter().flatten().next().cloned();
+    }
+    // A headless Service's families have no effect.
+    if present.is_none() || shape.kind == ImportType::ClusterSetIp {
+        let count = shape.ip_families.len();
+        spec.ip_family_policy =
+            Some(if count > 1 { "RequireDualStack" } else { "SingleStack" }.into());
+        spec.ip_families = Some(shape.ip_families.clone());
+        spec.cluster_ips.iter_mut().for_each(|ips| ips.truncate(count));
     }
     let ports = shape.ports.iter().map(|port| ServicePort {
         name: Some(port_name(port, shape)).filter(|name| !name.is_empty()),
@@ -92,8 +113,13 @@ pub fn ips(service: &Service) -> Vec<IpAddr> {
     ips.filter_map(|ip| ip.parse().ok()).collect()
 }
 
-pub fn is_headless(service: &Service) -> bool {
-    service.spec.as_ref().and_then(|spec| spec.cluster_ip.as_deref()) == Some("None")
+/// Whether an update can give `service` this shape.
+pub fn can_become(service: &Service, shape: &Shape) -> bool {
+    let first_family = ips(service).first().map(|ip| Family::of(*ip).name());
+    match shape.kind {
+        ImportType::Headless => first_family.is_none(),
+        ImportType::ClusterSetIp => first_family == shape.ip_families.first().map(String::as_str),
+    }
 }
 
 /// One slice for each exported slice. A slice has only the ports that its cluster is to serve:
@@ -105,10 +131,11 @@ pub fn slices(
     offers: &[Offer],
     preferred: &[&str],
 ) -> BTreeMap<String, EndpointSlice> {
-    let first_choice = |port: &Port| {
+    let first_choice = |port: &Port, family: Family| {
         let can_serve = |offer: &&Offer| {
-            let mut slices =
-                offer.slices.values().filter(|slice| target(port, offer, slice).is_some());
+            let mut slices = offer.slices.values().filter(|slice| {
+                slice.address_type == family && target(port, offer, slice).is_some()
+            });
             slices.any(|slice| slice.endpoints.iter().any(|endpoint| endpoint.ready))
         };
         let in_order =
@@ -119,14 +146,22 @@ pub fn slices(
             .find(can_serve)
             .map(|o| &o.cluster)
     };
-    let choices: Vec<(&Port, Option<&String>)> =
-        shape.ports.iter().map(|p| (p, first_choice(p))).collect();
+    let choices: Vec<(&Port, Family, Option<&String>)> = shape
+        .ports
+        .iter()
+        .flat_map(|port| Family::BOTH.map(|family| (port, family, first_choice(port, family))))
+        .collect();
+    // An old CRD keeps no families.
+    let has = |family: Family| {
+        shape.ip_families.is_empty() || shape.ip_families.iter().any(|name| name == family.name())
+    };
     let mut slices = BTreeMap::new();
     for offer in offers {
-        for (source, shared) in &offer.slices {
-            let served =
-                choices.iter().filter(|(_, choice)| choice.is_none_or(|c| *c == offer.cluster));
-            let ports = served.filter_map(|(port, _)| {
+        for (source, shared) in offer.slices.iter().filter(|(_, shared)| has(shared.address_type)) {
+            let served = choices.iter().filter(|(_, family, choice)| {
+                *family == shared.address_type && choice.is_none_or(|c| *c == offer.cluster)
+            });
+            let ports = served.filter_map(|(port, ..)| {
                 Some(EndpointPort {
                     name: Some(port_name(port, shape)),
                     protocol: Some(port.protocol.clone()),
@@ -136,7 +171,7 @@ pub fn slices(
             });
             let endpoints = shared.endpoints.iter().map(|shared| endpoint(shared, shape));
             let mut slice = EndpointSlice {
-                address_type: "IPv4".into(),
+                address_type: shared.address_type.name().into(),
                 ports: Some(ports.collect::<Vec<_>>()).filter(|ports| !ports.is_empty()),
                 endpoints: Some(endpoints.collect::<Vec<_>>()).filter(|all| !all.is_empty()),
                 ..Default::default()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tombolo_api::{condition::Verdict, mcs::Port, shared::SharedServiceSpec, text};
+use tombolo_api::{Family, condition::Verdict, mcs::Port, shared::SharedServiceSpec, text};
 
 use super::Offer;
 
@@ -13,10 +13,16 @@ pub fn sort(offers: &mut [Offer]) {
     });
 }
 
-/// The service that sorted `offers` come to.
-pub fn merged(offers: &[Offer]) -> Option<SharedServiceSpec> {
+/// The service that sorted `offers` come to, in a cluster that has these `families`. It has each of
+/// them that any export has, in that order.
+pub fn merged(offers: &[Offer], families: &[Family]) -> Option<SharedServiceSpec> {
     let mut merged = offers.first()?.service.clone();
     merged.prefer = offers.iter().find_map(|offer| offer.service.prefer.clone());
+    let is_offered =
+        |name: &String| offers.iter().any(|offer| offer.service.shape.ip_families.contains(name));
+    merged.shape.ip_families =
+        families.iter().map(|family| family.name().to_owned()).filter(is_offered).collect();
+    merged.shape.ip_families.first()?;
     let ports = &mut merged.shape.ports;
     ports.clear();
     for port in offers.iter().flat_map(|offer| &offer.service.shape.ports) {
@@ -51,7 +57,9 @@ pub fn conflict(offers: &[Offer]) -> Verdict {
         ("TrafficDistributionConflict", |a, b| {
             a.shape.traffic_distribution != b.shape.traffic_distribution
         }),
-        ("IPFamilyConflict", |a, b| a.shape.ip_families != b.shape.ip_families),
+        ("IPFamilyConflict", |a, b| {
+            BTreeSet::from_iter(&a.shape.ip_families) != BTreeSet::from_iter(&b.shape.ip_families)
+        }),
         ("PreferenceConflict", |a, b| {
             a.prefer.is_some() && b.prefer.is_some() && a.prefer != b.prefer
         }),

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, from_value, json};
-use tombolo_api::{condition::Verdict, mcs::ServiceExport};
+use tombolo_api::{Family, condition::Verdict, mcs::ServiceExport};
 
 use super::{Offer, export, import, merge};
 use crate::key::Key;
@@ -42,7 +42,7 @@ fn offer(cluster: &str, ports: &str, ready: bool) -> Offer {
 
 /// Each slice's cluster and ports, as east would write them.
 fn served(offers: &[Offer], preference: &str) -> Vec<String> {
-    let merged = merge::merged(offers).unwrap();
+    let merged = merge::merged(offers, &Family::BOTH).unwrap();
     let (import, preference) = (import::import(KEY, &merged, None), preference.parse().unwrap());
     let slices = import::slices(
         KEY,
@@ -109,7 +109,7 @@ fn preferences_conflict_only_where_two_are_stated() {
         preferring("south", "no good"),
         preferring("west", "local"),
     ];
-    assert_eq!(merge::merged(&offers).unwrap().prefer.unwrap(), "west");
+    assert_eq!(merge::merged(&offers, &Family::BOTH).unwrap().prefer.unwrap(), "west");
     assert!(!merge::conflict(&offers[..3]).holds);
     assert!(
         merge::conflict(&offers).message.starts_with("PreferenceConflict between north and west.")
@@ -168,8 +168,8 @@ proptest! {
         let mut reversed: Vec<Offer> = offers.iter().rev().cloned().collect();
         merge::sort(&mut offers);
         merge::sort(&mut reversed);
-        prop_assert_eq!(merge::merged(&offers), merge::merged(&reversed));
-        let ports = merge::merged(&offers).unwrap().shape.ports;
+        prop_assert_eq!(merge::merged(&offers, &Family::BOTH), merge::merged(&reversed, &Family::BOTH));
+        let ports = merge::merged(&offers, &Family::BOTH).unwrap().shape.ports;
         prop_assert_eq!(&ports[0], &offers[0].service.shape.ports[0]);
         for (at, port) in ports.iter().enumerate() {
             prop_assert!(ports[..at].iter().all(|other| other.name != port.name && other.port != port.port));

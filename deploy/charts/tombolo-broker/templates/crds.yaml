@@ -23,6 +23,9 @@ spec:
     - jsonPath: .spec.transitRanges
       name: Transit
       type: string
+    - jsonPath: .spec.aliasRanges
+      name: Aliases
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -101,6 +104,25 @@ spec:
               What a member tells the others. It has the member's name, in the member's
               namespace.
             properties:
+              aliases:
+                default: []
+                description: >-
+                  Where in its alias blocks the pod ranges in use appear, to the members that
+                  need that.
+                items:
+                  description: Two ranges of one size. An address keeps its host bits.
+                  properties:
+                    alias:
+                      format: cidr
+                      type: string
+                    real:
+                      format: cidr
+                      type: string
+                  required:
+                  - alias
+                  - real
+                  type: object
+                type: array
               cable:
                 default: wireguard
                 description: What carries packets between clusters.
@@ -134,6 +156,9 @@ spec:
                                   maximum: 65535.0
                                   minimum: 0.0
                                   type: integer
+                                private:
+                                  description: A node's internal address, which is preferred to any other.
+                                  type: boolean
                               required:
                               - address
                               - port
@@ -179,12 +204,34 @@ spec:
                   - transitAddresses
                   type: object
                 type: array
+              mixedRanges:
+                default: []
+                description: >-
+                  The parts of the pod ranges that other hosts may share. They are seen under an
+                  alias only.
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              overlaps:
+                default: alias
+                description: What to do when another member's pod range collides with something.
+                enum:
+                - alias
+                - refuse
+                type: string
               podRanges:
                 default: []
                 items:
                   format: cidr
                   type: string
                 type: array
+              relays:
+                default: false
+                description: >-
+                  Whether its gateways pass on the tunnels of members that cannot reach each
+                  other.
+                type: boolean
               revision:
                 default: 0
                 description: Grows with each change, also across a restore of the broker.
@@ -206,6 +253,12 @@ spec:
                 items:
                   description: The addresses under which one member sees another.
                   properties:
+                    aliasRanges:
+                      description: The alias blocks in which all its other pods are seen.
+                      items:
+                        format: cidr
+                        type: string
+                      type: array
                     member:
                       default: ""
                       type: string
@@ -219,6 +272,7 @@ spec:
                       type: string
                     podRanges:
                       default: []
+                      description: Those that are seen as they are.
                       items:
                         format: cidr
                         type: string
@@ -375,6 +429,13 @@ spec:
           spec:
             description: One EndpointSlice of an exported service. Its name is `SERVICE.NAMESPACE.ID`.
             properties:
+              addressType:
+                default: IPv4
+                description: Spelled as Kubernetes does.
+                enum:
+                - IPv4
+                - IPv6
+                type: string
               endpoints:
                 items:
                   properties:

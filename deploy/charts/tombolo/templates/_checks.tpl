@@ -11,6 +11,11 @@
 {{- if or (eq (int $ports.nodes) (int $ports.vxlan)) (and (ge $offset 0) (lt $offset 4)) }}
   {{- fail (printf "ports.nodes and a cable both use port %v: change one" $ports.nodes) }}
 {{- end }}
+{{- $knocks := int (default 4805 $ports.knocks) }}
+{{- $offset = sub $knocks $ports.wireguard }}
+{{- if or (eq $knocks (int $ports.nodes)) (eq $knocks (int $ports.vxlan)) (and (ge $offset 0) (lt $offset 4)) }}
+  {{- fail (printf "ports.knocks and another both use port %v: change one" $knocks) }}
+{{- end }}
 {{- if and .Values.services.enabled (not .Values.services.rbac) }}
   {{- fail "services.rbac=false needs services.enabled=false" }}
 {{- end }}

@@ -29,7 +29,11 @@ rules:
   # A dry run, to learn the service range where there is no ServiceCIDR API.
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, create]
+    verbs: [get, create, list, watch]
+  # To point each gateway's LoadBalancer at its node.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -45,10 +49,19 @@ rules:
     resources: [namespaces]
     resourceNames: [kube-system]
     verbs: [get]
+  # Where the pods are.
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [kubeadm-config]
+    resourceNames: [kubeadm-config, kube-flannel-cfg, cilium-config]
     verbs: [get]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [ippools, blockaffinities]
+    verbs: [list, watch]
+  {{- if dig "watchPods" true .Values.AsMap }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
   # No remote range may cover the API server.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
@@ -56,7 +69,7 @@ rules:
     verbs: [get]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
-    verbs: [list]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

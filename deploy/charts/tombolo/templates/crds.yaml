@@ -43,6 +43,23 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              aliases:
+                default: []
+                description: Where in the alias ranges the pods appear, to the members that need that.
+                items:
+                  description: Two ranges of one size. An address keeps its host bits.
+                  properties:
+                    alias:
+                      format: cidr
+                      type: string
+                    real:
+                      format: cidr
+                      type: string
+                  required:
+                  - alias
+                  - real
+                  type: object
+                type: array
               clusterSet:
                 default: ""
                 description: The identity of the set.
@@ -103,6 +120,7 @@ spec:
                   hashOnPorts: false
                   mtu: 1500
                   ports:
+                    knocks: 4805
                     nodes: 4801
                     vxlan: 4802
                     wireguard: 51830
@@ -111,6 +129,7 @@ spec:
                     longestHoldSeconds: 30
                     misses: 4
                     nodeIntervalMillis: 100
+                  relay: true
                 description: The settings that reach every node.
                 properties:
                   cable:
@@ -132,11 +151,21 @@ spec:
                     type: integer
                   ports:
                     default:
+                      knocks: 4805
                       nodes: 4801
                       vxlan: 4802
                       wireguard: 51830
                     description: UDP ports.
                     properties:
+                      knocks:
+                        default: 4805
+                        description: >-
+                          Where a gateway takes the knocks that come to the cables' ports. It is never on
+                          the wire.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
                       nodes:
                         default: 4801
                         description: Between the nodes and the gateways of one cluster.
@@ -196,6 +225,18 @@ spec:
                         minimum: 0.0
                         type: integer
                     type: object
+                  relay:
+                    default: true
+                    description: Pass on the tunnels of members that cannot reach each other.
+                    type: boolean
+                type: object
+              pathMtus:
+                additionalProperties:
+                  format: uint32
+                  minimum: 0.0
+                  type: integer
+                default: {}
+                description: The largest packet that the tunnels to each member were last found to carry.
                 type: object
               podRanges:
                 default: []
@@ -305,6 +346,9 @@ spec:
     - jsonPath: .spec.podRanges
       name: Pods
       type: string
+    - jsonPath: .spec.routedAliasRanges
+      name: Alias
+      type: string
     - jsonPath: .spec.serviceRanges
       name: Services
       type: string
@@ -326,6 +370,23 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              aliases:
+                default: []
+                description: Where in them.
+                items:
+                  description: Two ranges of one size. An address keeps its host bits.
+                  properties:
+                    alias:
+                      format: cidr
+                      type: string
+                    real:
+                      format: cidr
+                      type: string
+                  required:
+                  - alias
+                  - real
+                  type: object
+                type: array
               gateways:
                 default: []
                 items:
@@ -346,6 +407,9 @@ spec:
                                   maximum: 65535.0
                                   minimum: 0.0
                                   type: integer
+                                private:
+                                  description: A node's internal address, which is preferred to any other.
+                                  type: boolean
                               required:
                               - address
                               - port
@@ -399,10 +463,14 @@ spec:
                 type: integer
               podRanges:
                 default: []
+                description: Those that are seen as they are.
                 items:
                   format: cidr
                   type: string
                 type: array
+              relays:
+                default: false
+                type: boolean
               revision:
                 default: 0
                 description: >-
@@ -416,6 +484,34 @@ spec:
                   Whether traffic to the ranges is carried. Otherwise it is refused, never sent
                   in the clear.
                 type: boolean
+              routedAliasRanges:
+                default: []
+                description: The alias ranges in which its other pods are seen.
+                items:
+                  format: cidr
+                  type: string
+                type: array
+              seesUs:
+                default:
+                  aliasRanges: []
+                  podRanges: []
+                description: Empty while it sees all of this cluster's pods as they are.
+                properties:
+                  aliasRanges:
+                    default: []
+                    description: All others in these.
+                    items:
+                      format: cidr
+                      type: string
+                    type: array
+                  podRanges:
+                    default: []
+                    description: These as they are.
+                    items:
+                      format: cidr
+                      type: string
+                    type: array
+                type: object
               serviceRanges:
                 default: []
                 items:
@@ -732,6 +828,12 @@ spec:
                       type: string
                     member:
                       type: string
+                    mtu:
+                      description: The largest packet that it carries, once measured.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     node:
                       type: string
                     receivedBytes:
@@ -739,6 +841,10 @@ spec:
                       format: uint64
                       minimum: 0.0
                       type: integer
+                    relay:
+                      description: The member and node that pass it on. A direct tunnel has none.
+                      nullable: true
+                      type: string
                     roundTripMicros:
                       format: uint32
                       minimum: 0.0
@@ -749,6 +855,11 @@ spec:
                       format: uint64
                       minimum: 0.0
                       type: integer
+                    silentCandidates:
+                      description: The remote gateway's candidates that do not answer.
+                      items:
+                        type: string
+                      type: array
                     slot:
                       format: uint8
                       maximum: 255.0

@@ -12,9 +12,12 @@ data:
     {{- dict
       "cable" .Values.cable
       "mtu" .Values.mtu
+      "overlaps" (default "alias" .Values.overlaps)
+      "watchPods" (dig "watchPods" true .Values.AsMap)
+      "relay" (dig "relay" true .Values.AsMap)
       "hashOnPorts" .Values.hashOnPorts
       "probes" .Values.probes
-      "ports" (pick .Values.ports "nodes" "vxlan" "wireguard")
+      "ports" (pick .Values.ports "nodes" "vxlan" "wireguard" "knocks")
       "podCIDRs" (default list .Values.podCIDRs)
       "serviceCIDRs" (default list .Values.serviceCIDRs)
       "gateway" (set (pick .Values.gateway "count" "replaceAfterSeconds" "keyGeneration") "nodes" (default list .Values.gateway.nodes))

@@ -72,7 +72,7 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         ("nowhere", "north.invitation", "Choose a context with --context"),
         (
             "north",
-            "north.invitation --pod-cidr 10.0.0.0/14",
+            "north.invitation --pod-cidr 10.0.0.0/14 --set overlaps=refuse",
             "east's pod range 10.1.0.0/23 overlaps north's pod range 10.0.0.0/14",
         ),
     ] {
@@ -133,6 +133,10 @@ fn invite_refuses_a_bad_or_taken_name_and_overwrites_no_other_file(world: &World
         ("hub", "invite south --file notes.txt", "notes.txt holds something other"),
         ("hub", "invite south --file absent/south", "cannot write absent/south"),
         ("hub", "invite south --expires 1s", "10m or more"),
+        ("hub", "invite south --alias 248.1.7.0/24", "overlaps east's addresses"),
+        ("hub", "invite south --alias 252.9.0.0/16", "overlaps the broker's transit pool"),
+        ("hub", "invite south --alias 127.0.0.0/16", "reserved addresses"),
+        ("hub", "invite south far --alias 100.64.0.0/16", "belongs to one cluster"),
         ("north", "invite south", "this API server is not a broker"),
     ] {
         refused(world.tombolo(cluster, words), message)?;
@@ -157,7 +161,12 @@ fn a_cluster_that_helm_should_not_have_joined_says_why_and_changes_no_route(
         ("east.invitation", "! another cluster has already joined as east"),
         ("closed-port", "! cannot reach the broker"),
     ] {
-        world.helm_chart("north", "upgrade --install", file, "--set podCIDRs={10.0.0.0/14}")?;
+        world.helm_chart(
+            "north",
+            "upgrade --install",
+            file,
+            "--set podCIDRs={10.0.0.0/14} --set overlaps=refuse",
+        )?;
         world.status_says("north", message)?;
         world.nodes_are_clean("north")?;
     }

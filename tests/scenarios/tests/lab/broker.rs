@@ -12,6 +12,7 @@ scenarios![
     an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more,
     a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses,
     invitations_written_at_the_same_moment_get_distinct_ranges,
+    a_revoked_members_addresses_rest_and_a_full_pool_says_so,
     setting_up_the_broker_again_changes_only_what_is_given,
 ];
 
@@ -85,6 +86,25 @@ fn invitations_written_at_the_same_moment_get_distinct_ranges(world: &World) -> 
     distinct.dedup();
     equal(distinct.len(), ranges.split(' ').count())?;
     in_parallel(names, |name| set.tombolo("hub", &format!("revoke {name} --yes"))).map(drop)
+}
+
+fn a_revoked_members_addresses_rest_and_a_full_pool_says_so(world: &World) -> Result<()> {
+    let alias_of = |name: &str, flags: &str| {
+        world.invite(&format!("{name} {flags}"))?;
+        let alias = world.kubectl(
+            "hub",
+            &format!("get membership {name} -o jsonpath={{.spec.aliasRanges[0]}}"),
+        )?;
+        world.tombolo("hub", &format!("revoke {name} --yes")).map(|_| alias)
+    };
+    let first = alias_of("first", "")?;
+    anyhow::ensure!(alias_of("second", "")? != first, "{first} was used again at once");
+
+    // East, west and north fill these four blocks, of which the first is never used.
+    world.tombolo("hub", "broker init --alias-pool 248.0.0.0/14")?;
+    refused(world.invite("third"), "the broker's pools have no room for third")?;
+    equal(alias_of("third", "--alias 100.64.0.0/16")?, "100.64.0.0/16")?;
+    world.tombolo("hub", "broker init --alias-pool 248.0.0.0/6").map(drop)
 }
 
 fn setting_up_the_broker_again_changes_only_what_is_given(world: &World) -> Result<()> {

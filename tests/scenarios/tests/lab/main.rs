@@ -1,4 +1,4 @@
-//! End-to-end tests on real clusters. They share one lab and run in turn; each brings it to the
+//! End-to-end tests on real clusters. All but `mixed` share one lab. They run in turn; each brings it to the
 //! state that it needs, so any one can be run alone: `scripts/test lab NAME[,NAME]`.
 
 mod bad_input;
@@ -12,8 +12,10 @@ mod karmada;
 mod kernel_wireguard;
 mod leaving;
 mod membership;
+mod mixed;
 mod network;
 mod outages;
+mod paths;
 mod probes;
 mod recovery;
 mod repair;
@@ -44,7 +46,8 @@ macro_rules! scenarios {
 }
 use scenarios;
 
-static WORLD: Mutex<Option<World>> = Mutex::new(None);
+/// The lab that is up, and whether it is the mixed one.
+static WORLD: Mutex<Option<(World, bool)>> = Mutex::new(None);
 
 fn main() -> ExitCode {
     // Neighbours need the same members, where that can be arranged.
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         repair::SCENARIOS,
         probes::SCENARIOS,
         traps::SCENARIOS,
+        paths::SCENARIOS,
         failover::SCENARIOS,
         conformance::SCENARIOS,
         outages::SCENARIOS,
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         membership::SCENARIOS,
         recovery::SCENARIOS,
         leaving::SCENARIOS,
+        mixed::SCENARIOS,
     ];
     let trial = |scenario: Scenario| {
         Trial::test(scenario.0.trim_start_matches("lab::"), move || run(scenario))
@@ -82,12 +87,16 @@ fn main() -> ExitCode {
 fn run((name, scenario): Scenario) -> Result<(), Failed> {
     let mut shared = WORLD.lock().unwrap_or_else(PoisonError::into_inner);
     // It is put back only after a success, so that one failure does not cause the next.
-    let world =
-        shared.take().map_or_else(World::start, Ok).map_err(|error| format!("{error:#}"))?;
+    let is_mixed = name.starts_with("lab::mixed::");
+    let kept =
+        shared.take().and_then(|(world, was_mixed)| (was_mixed == is_mixed).then_some(world));
+    let world = kept
+        .map_or_else(if is_mixed { mixed::start } else { World::start }, Ok)
+        .map_err(|error| format!("{error:#}"))?;
     let started = Instant::now();
     let Err(error) = scenario(&world) else {
         eprint!("[{} s] ", started.elapsed().as_secs());
-        *shared = Some(world);
+        *shared = Some((world, is_mixed));
         return Ok(());
     };
     eprintln!("{error:#}");

@@ -107,7 +107,7 @@ fn ranges_come_from_kubeadm_where_it_has_them_and_values_override_both(
     world.status_says("east", "\nnorth Routed 10.3.0.0/20 - ")?;
     world.status_says(
         "east",
-        "! north's service range 10.101.0.0/16 overlaps east's service range",
+        "- north's service range 10.101.0.0/16 overlaps east's service range",
     )?;
     traffic::flows_between(&east, &world.pod("north", 1)?)?;
     world.leave("north").map(drop)

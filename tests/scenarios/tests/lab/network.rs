@@ -23,7 +23,7 @@ scenarios![
 ];
 
 const MIB: usize = 1 << 20;
-const SECRET: &[u8] = b"this must not be seen on the WAN";
+pub const SECRET: &[u8] = b"this must not be seen on the WAN";
 
 fn wireguard_carries_every_kind_of_traffic_on_every_lane_and_shows_none_of_it(
     world: &World,

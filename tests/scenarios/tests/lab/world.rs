@@ -48,6 +48,16 @@ impl World {
         world.harden_nodes().map(|()| world)
     }
 
+    /// Another lab, whose `members` have joined.
+    pub fn of(set: Set, members: &[&str], cable: &'static str) -> Self {
+        Self {
+            set,
+            joined: RefCell::new(
+                members.iter().map(|member| (member.to_string(), cable)).collect(),
+            ),
+        }
+    }
+
     pub fn harden_nodes(&self) -> Result<()> {
         let mut nodes = self.lab.clusters().iter().flat_map(|cluster| cluster.nodes());
         nodes.try_for_each(|node| node.sh("sysctl -qw net.ipv4.conf.all.rp_filter=1").map(drop))

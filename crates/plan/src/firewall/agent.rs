@@ -1,0 +1,139 @@
+//! The table on every node.
+
+use std::collections::BTreeMap;
+
+use tombolo_api::{
+    Alias, Family, Range, SLOTS,
+    names::{AGENT_PROBE_PORT, DEVICE_PREFIX, GATEWAY_PROBE_PORT, NODE_DEVICE},
+};
+
+use super::{for_families, header, lines, own_addresses, set};
+use crate::{NodeInputs, relay, transit};
+
+pub(crate) fn agent(inputs: &NodeInputs) -> String {
+    let (transit, address, network) =
+        (inputs.transit, inputs.node.address, &inputs.cluster.network);
+    let (outer, port) = (header(Family::of(address)), network.ports.nodes);
+    let ours = format!("\"{DEVICE_PREFIX}*\"");
+    let remote_nodes: Vec<Range> =
+        inputs.peers.values().flat_map(|peer| peer.transit_ranges.clone()).collect();
+    let own_nodes = inputs
+        .families()
+        .into_iter()
+        .flat_map(|family| transit::ranges(family, &inputs.cluster.transit_ranges));
+    let nodes = remote_nodes.iter().copied().chain(own_nodes).chain([transit.into()]);
+    let only_syn = for_families(nodes, |_, ip, nodes| {
+        format!("iifname {ours} {ip} saddr {nodes} tcp flags & syn == 0 ct state new drop")
+    });
+    let relays = Family::V4
+        .among(&remote_nodes)
+        .into_iter()
+        .filter(|_| inputs.slot().is_some() && relay::is_possible(inputs));
+    let relayed = for_families(relays, |_, _, relays| {
+        format!(
+            "ip saddr {relays} ip daddr {transit} udp dport {} accept",
+            set((0..SLOTS).map(|slot| network.lane_port(slot)))
+        )
+    });
+    let incoming = lines(
+        inputs
+            .families()
+            .into_iter()
+            .map(header)
+            .map(|ip| format!("iifname {ours} snat {ip} to {ip} saddr")),
+    );
+    let (as_alias, alias_chains) = aliases(inputs, &ours);
+    let outgoing = for_families(own_addresses(inputs), |family, ip, own| {
+        format!(
+            "oifname {ours} {ip} saddr {own} snat {ip} to {ip} saddr\n    oifname {ours} snat {ip} to {}",
+            inputs.transit_in(family)
+        )
+    });
+    format!(
+        r#"
+chain outer-in {{
+    type filter hook prerouting priority raw
+    {outer} daddr {address} udp dport {port} notrack
+}}
+chain outer-out {{
+    type filter hook output priority raw
+    # An outer packet inherits kube-proxy's mark, and would be masqueraded.
+    {outer} saddr {address} udp dport {port} notrack
+}}
+chain to-host {{
+    ct state established,related accept
+    meta l4proto {{ icmp, ipv6-icmp }} accept
+    ip daddr {transit} udp dport {{ {GATEWAY_PROBE_PORT}, {AGENT_PROBE_PORT} }} accept
+    {relayed}
+    drop
+}}
+chain before-node-ports {{
+    type filter hook prerouting priority dstnat - 10
+    iifname {ours} fib daddr type local jump to-host
+}}
+chain input {{
+    type filter hook input priority filter - 10
+    iifname {ours} jump to-host
+}}
+chain forward {{
+    type filter hook forward priority mangle
+    iifname "{NODE_DEVICE}" oifname "{NODE_DEVICE}" drop
+    # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
+    {only_syn}
+    oifname {ours} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu
+}}
+{alias_chains}chain keep-source {{
+    # The first binding wins, so binding a source to itself forestalls the CNI's masquerade.
+    type nat hook postrouting priority srcnat - 10
+    {incoming}
+    {as_alias}
+    {outgoing}
+}}
+"#
+    )
+}
+
+/// A pod's own node translates, so that gateways keep no state. Returns the rules for sources, and
+/// the chains.
+fn aliases(inputs: &NodeInputs, ours: &str) -> (String, String) {
+    let own = Alias::within(&inputs.aliases_in_use(), &inputs.node.pod_ranges);
+    if own.is_empty() {
+        return Default::default();
+    }
+    let translate = |verb: &str, field: &str, from: Range, to: Range| {
+        let ip = header(from.family());
+        format!(
+            "{ip} {field} {from} {verb} {ip} to {ip} {field} & {} | {}",
+            to.host_mask(),
+            to.first()
+        )
+    };
+    let arriving = lines(own.iter().map(|Alias { real, alias }| {
+        format!("iifname {ours} {}", translate("dnat", "daddr", *alias, *real))
+    }));
+    let mut chains = format!(
+        "chain from-alias {{\n    type nat hook prerouting priority dstnat - 5\n    {arriving}\n}}\n"
+    );
+
+    // Most members that need an alias need the same, and so share a chain.
+    let mut destinations: BTreeMap<Vec<Alias>, Vec<Range>> = BTreeMap::new();
+    for peer in inputs.peers.values() {
+        let mut needed =
+            Alias::within(&own, &Range::without(&inputs.node.pod_ranges, &peer.sees_us.pod_ranges));
+        needed.retain(|alias| alias.fits(&peer.sees_us.alias_ranges));
+        if !needed.is_empty() {
+            destinations.entry(needed).or_default().extend(peer.ranges());
+        }
+    }
+    let mut jumps = Vec::new();
+    for (number, (needed, ranges)) in destinations.into_iter().enumerate() {
+        let rules = lines(
+            needed.iter().map(|Alias { real, alias }| translate("snat", "saddr", *real, *alias)),
+        );
+        chains += &format!("chain to-alias-{number} {{\n    {rules}\n}}\n");
+        jumps.push(for_families(ranges, |_, ip, ranges| {
+            format!("oifname {ours} {ip} daddr {ranges} jump to-alias-{number}")
+        }));
+    }
+    (lines(jumps), chains)
+}

@@ -1,0 +1,128 @@
+//! The table on a gateway.
+
+use std::collections::BTreeSet;
+
+use tombolo_api::{
+    Alias, Family, SLOTS,
+    names::{DEVICE_PREFIX, NODE_DEVICE, VXLAN_DEVICE},
+    settings::{Cable, Network},
+};
+use tombolo_probe::Knock;
+
+use super::{for_families, header, lines, own_addresses, set};
+use crate::{
+    NodeInputs,
+    gateway::{Lane, LaneFacts, RECEIVED_SET, SENT_SETS},
+    relay,
+};
+
+pub(crate) fn gateway(inputs: &NodeInputs, lanes: &[Lane], facts: &LaneFacts) -> String {
+    let (network, ours) = (&inputs.cluster.network, format!("\"{DEVICE_PREFIX}*\""));
+    let cable = match network.cable {
+        Cable::WireGuard => relay::chains(inputs),
+        Cable::Vxlan => vxlan_cable(network.ports.vxlan, lanes),
+    };
+    let families = inputs.families();
+    let services = inputs
+        .cluster
+        .service_ranges
+        .iter()
+        .copied()
+        .filter(|range| families.contains(&range.family()));
+    let aliases = Alias::within(&inputs.aliases_in_use(), &inputs.node.pod_ranges);
+    let tracked = own_addresses(inputs)
+        .chain(aliases.iter().map(|alias| alias.alias))
+        .chain(services.clone());
+    let untracked = for_families(tracked, |_, ip, tracked| {
+        format!("iifname {ours} {ip} daddr != {tracked} notrack")
+    });
+    let masquerade = for_families(services, |family, ip, services| {
+        format!(
+            r#"iifname {ours} iifname != "{NODE_DEVICE}" ct status dnat ct original {ip} daddr {services} snat {ip} to {}"#,
+            inputs.transit_in(family)
+        )
+    });
+    let knocks = knocks(network, facts);
+    format!(
+        r#"
+chain transit {{
+    type filter hook prerouting priority raw
+    # A gateway may see one direction of a flow only, which conntrack would call invalid.
+    {untracked}
+}}
+chain cluster-ips {{
+    # The reply must come back through this gateway, which alone can undo the translation.
+    type nat hook postrouting priority srcnat - 11
+    {masquerade}
+}}
+{knocks}{cable}"#
+    )
+}
+
+/// A knock travels between the tunnel's own ports, so that every firewall and NAT, this host's
+/// included, treats it as it would the tunnel. Only inside this host has it a port of its own.
+fn knocks(network: &Network, facts: &LaneFacts) -> String {
+    let own_port = network.ports.knocks;
+    let lane_ports = set((0..SLOTS).map(|slot| network.lane_port(slot)).collect::<BTreeSet<u16>>());
+    // Offsets are in bits from the start of the UDP header.
+    let is_knock = format!("@th,64,32 {:#x}", u32::from_be_bytes(Knock::MAGIC));
+    let slot_at = 64 + 8 * Knock::SLOT_OFFSET;
+    let leaving = lines((0..SLOTS).map(|slot| {
+        format!(
+            "udp sport {own_port} {is_knock} @th,{slot_at},8 {slot} udp sport set {}",
+            network.lane_port(slot)
+        )
+    }));
+    let shunned = lines(facts.shunned.iter().map(|(slot, endpoint)| {
+        let ip = header(Family::of(endpoint.ip()));
+        format!(
+            "{ip} saddr {} udp sport {} udp dport {} drop",
+            endpoint.ip(),
+            endpoint.port(),
+            network.lane_port(*slot)
+        )
+    }));
+    format!(
+        r#"
+chain knocks-out {{
+    type filter hook output priority raw - 1
+    {leaving}
+}}
+chain knocks-in {{
+    type filter hook input priority 200
+    udp dport {own_port} {is_knock} drop
+    udp dport {lane_ports} {is_knock} udp dport set {own_port} accept
+    {shunned}
+}}
+"#
+    )
+}
+
+/// Outer packets as on `tombolo.1`. The device counts no bytes by peer, so sets do.
+fn vxlan_cable(port: u16, lanes: &[Lane]) -> String {
+    let remote_ports =
+        lanes.iter().flat_map(|lane| &lane.candidates).map(|candidate| candidate.port);
+    let ports = set(remote_ports.chain([port]).collect::<BTreeSet<u16>>());
+    let [(_, sent), (_, sent6)] = SENT_SETS;
+    format!(
+        r#"
+set {sent} {{ type ipv4_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
+set {sent6} {{ type ipv6_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
+set {RECEIVED_SET} {{ type ether_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
+chain cable-in {{
+    type filter hook prerouting priority raw
+    udp dport {port} fib daddr type local notrack
+    iifname "{VXLAN_DEVICE}" update @{RECEIVED_SET} {{ ether saddr counter }}
+}}
+chain cable-out {{
+    type filter hook output priority raw
+    udp dport {ports} notrack
+}}
+chain cable-count {{
+    type filter hook postrouting priority filter
+    oifname "{VXLAN_DEVICE}" update @{sent} {{ rt ip nexthop counter }}
+    oifname "{VXLAN_DEVICE}" update @{sent6} {{ rt ip6 nexthop counter }}
+}}
+"#
+    )
+}
