@@ -43,7 +43,6 @@ scenarios![
 
 const MEMBERS: [&str; 4] = ["alpha", "beta", "gamma", "delta"];
 
-/// The joins are part of the test: no flag names a range, and nothing is sent beyond the lab.
 pub fn start() -> Result<World> {
     let usual = |name| {
         ClusterSpec::new(name)
@@ -61,14 +60,18 @@ pub fn start() -> Result<World> {
             .dual_stack("fd00:4::/56", "fd00:104::/112")
             .ipv6_nodes(),
     ];
-    let set = Set::start(&clusters, "alpha")?;
+    Ok(World::of(Set::start(&clusters, "alpha")?, &MEMBERS, WIREGUARD))
+}
+
+/// The joins are part of the test: no flag names a range, and nothing is sent beyond the lab.
+pub fn join_all(set: &Set) -> Result<()> {
     let flannel = json!({ "net-conf.json": r#"{"Network": "10.244.0.0/16", "IPv6Network": "fd00:244::/56"}"# });
     let metadata = json!({ "name": "kube-flannel-cfg", "namespace": "kube-system" });
     set.cluster("alpha").apply(
         &json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": flannel })
             .to_string(),
     )?;
-    let beyond = set.lab.wan().capture("any", "(ip and not dst net 172.18.0.0/15) or (ip6 and not (dst net fd18::/15 or dst net fe80::/10 or multicast))")?;
+    let beyond = set.lab.wan().capture("any", "(ip and not dst net 172.18.0.0/15) or (ip6 and not (dst net fd18::/15 or dst net fe80::/10 or dst net ff00::/8))")?;
     set.tombolo("alpha", "broker init")?;
     for member in ["alpha", "beta --alias 100.80.0.0/16", "gamma", "delta --alias 100.81.0.0/24"] {
         set.invite(member)?;
@@ -87,8 +90,7 @@ pub fn start() -> Result<World> {
         contains(&printed[0], note)?;
     }
     set.connected(&MEMBERS)?;
-    equal(packet_count(beyond)?, 0).context("packets left for third parties")?;
-    Ok(World::of(set, &MEMBERS, WIREGUARD))
+    equal(packet_count(beyond)?, 0).context("packets left for third parties")
 }
 
 /// Where `viewer` should see an address of one of `member`'s first pods.
