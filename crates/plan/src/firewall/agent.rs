@@ -59,6 +59,8 @@ chain outer-out {{
     type filter hook output priority raw
     # An outer packet inherits kube-proxy's mark, and would be masqueraded.
     {outer} saddr {address} udp dport {port} notrack
+    # No translation that slipped in while this table was missing may hold the probes.
+    ip saddr {transit} udp sport {AGENT_PROBE_PORT} notrack
 }}
 chain to-host {{
     ct state established,related accept

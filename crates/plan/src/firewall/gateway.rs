@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tombolo_api::{
     Alias, Family, SLOTS,
-    names::{DEVICE_PREFIX, NODE_DEVICE, VXLAN_DEVICE},
+    names::{DEVICE_PREFIX, GATEWAY_PROBE_PORT, NODE_DEVICE, VXLAN_DEVICE},
     settings::{Cable, Network},
 };
 use tombolo_probe::Knock;
@@ -42,7 +42,12 @@ pub(crate) fn gateway(inputs: &NodeInputs, lanes: &[Lane], facts: &LaneFacts) ->
             inputs.transit_in(family)
         )
     });
-    let knocks = knocks(network, facts);
+    let (knocks, lane_ports, transit) =
+        (knocks(network, facts), lane_ports(network), inputs.transit);
+    let own_packets =
+        lines(Family::BOTH.map(header).map(|ip| {
+            format!("udp sport {lane_ports} fib saddr type local snat {ip} to {ip} saddr")
+        }));
     format!(
         r#"
 chain transit {{
@@ -55,15 +60,30 @@ chain cluster-ips {{
     type nat hook postrouting priority srcnat - 11
     {masquerade}
 }}
+chain keep-source {{
+    # The agent's table may come later, and a CNI's masquerade would last as long as the flow.
+    type nat hook postrouting priority srcnat - 12
+    oifname {ours} ip saddr {transit} snat ip to ip saddr
+    {own_packets}
+}}
+chain probes {{
+    # No translation that slipped in while a table was missing may hold them.
+    type filter hook output priority raw
+    ip saddr {transit} udp sport {GATEWAY_PROBE_PORT} notrack
+}}
 {knocks}{cable}"#
     )
+}
+
+fn lane_ports(network: &Network) -> String {
+    set((0..SLOTS).map(|slot| network.lane_port(slot)).collect::<BTreeSet<u16>>())
 }
 
 /// A knock travels between the tunnel's own ports, so that every firewall and NAT, this host's
 /// included, treats it as it would the tunnel. Only inside this host has it a port of its own.
 fn knocks(network: &Network, facts: &LaneFacts) -> String {
     let own_port = network.ports.knocks;
-    let lane_ports = set((0..SLOTS).map(|slot| network.lane_port(slot)).collect::<BTreeSet<u16>>());
+    let lane_ports = lane_ports(network);
     // Offsets are in bits from the start of the UDP header.
     let is_knock = format!("@th,64,32 {:#x}", u32::from_be_bytes(Knock::MAGIC));
     let slot_at = 64 + 8 * Knock::SLOT_OFFSET;
