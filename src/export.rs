@@ -147,14 +147,16 @@ async fn until_exported(exports: &Api<ServiceExport>, name: &str) -> Result<()> 
 impl ServiceName {
     fn resolve(self, client: &Client) -> Result<(String, String)> {
         let namespace = self.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-        for part in [&self.name, &namespace] {
-            let is_plain = !part.is_empty()
-                && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-            ensure!(
-                is_plain,
-                "{part:?} is no Service's or namespace's name: write NAME -n NAMESPACE"
-            );
-        }
+        check_names(&self.name, &namespace)?;
         Ok((self.name, namespace))
     }
+}
+
+pub fn check_names(service: &str, namespace: &str) -> Result<()> {
+    for part in [service, namespace] {
+        let is_plain = !part.is_empty()
+            && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+        ensure!(is_plain, "{part:?} is no Service's or namespace's name: write NAME -n NAMESPACE");
+    }
+    Ok(())
 }

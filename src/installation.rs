@@ -1,14 +1,20 @@
 //! Reads what is installed in a member cluster. Anything may be missing, the CRDs too.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::ConfigMap,
+    api::{
+        coordination::v1::Lease,
+        core::v1::{ConfigMap, Pod},
+    },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use kube::{Api, Client, CustomResourceExt, api::ListParams, core::NamespaceResourceScope};
+use kube::{
+    Api, Client, CustomResourceExt, ResourceExt, api::ListParams, core::NamespaceResourceScope,
+};
 use tombolo_api::{
     local::{GatewayNode, LocalCluster, PeerCluster, TransitNode},
-    names,
+    names::{self, NAMESPACE},
 };
 use tombolo_daemon::{
     Object,
@@ -21,6 +27,8 @@ pub struct Snapshot {
     pub peers: Vec<PeerCluster>,
     pub gateways: Vec<GatewayNode>,
     pub nodes: Vec<TransitNode>,
+    /// When a controller last renewed its Lease.
+    pub led_at: Option<Timestamp>,
 }
 
 /// Selects the daemons' pods and their workloads.
@@ -29,14 +37,43 @@ pub const POD_SELECTOR: &str =
 
 impl Snapshot {
     pub async fn take(client: &Client) -> Result<Option<Self>> {
-        let (cluster, peers, gateways, nodes) = tokio::try_join!(
+        let lease =
+            async { found(bounded(api::ours::<Lease>(client).get(names::CONTROLLER_LEASE)).await) };
+        let (cluster, peers, gateways, nodes, lease) = tokio::try_join!(
             cluster(client),
             list(client, ""),
             list(client, ""),
-            list(client, "")
+            list(client, ""),
+            lease
         )?;
-        Ok(cluster.map(|cluster| Self { cluster, peers, gateways, nodes }))
+        let led_at = lease.and_then(|lease| Some(lease.spec?.renew_time?.0));
+        Ok(cluster.map(|cluster| Self { cluster, peers, gateways, nodes, led_at }))
     }
+
+    /// For commands that make sense in a member only.
+    pub async fn of_member(client: &Client) -> Result<Self> {
+        match Self::take(client).await? {
+            Some(snapshot) => Ok(snapshot),
+            None => Err(absence(client).await?),
+        }
+    }
+
+    pub fn peer(&self, name: &str) -> Option<&PeerCluster> {
+        self.peers.iter().find(|peer| peer.name_any() == name)
+    }
+}
+
+/// Why there is no LocalCluster.
+pub async fn absence(client: &Client) -> Result<anyhow::Error> {
+    if settings_map(client).await?.is_none() {
+        return Ok(anyhow!(
+            "this cluster has not joined a set: run `tombolo join`, or choose another with --context"
+        ));
+    }
+    let fault = list::<Pod>(client, POD_SELECTOR).await?.iter().find_map(pod_fault);
+    let cure =
+        fault.unwrap_or_else(|| format!("if that lasts, see `kubectl -n {NAMESPACE} get pods`"));
+    Ok(anyhow!("Tombolo is installed, but its controller has not started yet: {cure}"))
 }
 
 pub async fn cluster(client: &Client) -> Result<Option<LocalCluster>> {
@@ -62,4 +99,26 @@ where
     let list =
         found(bounded(api::ours::<K>(client).list(&ListParams::default().labels(labels))).await)?;
     Ok(list.map(|list| list.items).unwrap_or_default())
+}
+
+/// Why a pod of Tombolo's does not start.
+pub fn pod_fault(pod: &Pod) -> Option<String> {
+    let container = pod.status.as_ref()?.container_statuses.as_ref()?.first()?;
+    let waiting = container.state.as_ref()?.waiting.as_ref()?;
+    let (name, detail) = (pod.name_any(), waiting.message.as_deref().unwrap_or_default());
+    match waiting.reason.as_deref()? {
+        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+            Some(format!(
+                "pod {name} cannot get the image {}: {detail}. Push it where the nodes can pull it, or correct --image",
+                container.image
+            ))
+        }
+        "CrashLoopBackOff"
+        | "CreateContainerError"
+        | "CreateContainerConfigError"
+        | "RunContainerError" => Some(format!(
+            "pod {name} does not start: {detail}. See `kubectl -n {NAMESPACE} logs {name}`"
+        )),
+        _ => None,
+    }
 }

@@ -1,27 +1,41 @@
 //! The command line. Each verb has a file; `run` holds the daemons' entry points.
 
 mod broker;
+mod diagnose;
+mod evidence;
 mod export;
+mod finding;
+mod gather;
+mod get;
 mod helm;
 mod installation;
 mod invite;
 mod join;
 mod leave;
+mod members;
+mod output;
 mod revoke;
 mod run;
 mod scrub;
 mod status;
 mod target;
 mod terminal;
+mod verify;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tombolo_api::VERSION;
 use tombolo_daemon::api;
 
-use self::target::Target;
+use self::{output::Output, target::Target};
+
+/// Besides 0, 1 for an error and 2 for a wrong command line.
+mod exit {
+    pub const FAULT: u8 = 3;
+    pub const INCOMPLETE: u8 = 4;
+}
 
 /// Joins Kubernetes clusters into one network.
 #[derive(Parser)]
@@ -38,7 +52,8 @@ const FIRST_STEPS: &str = "First steps:
   tombolo --context hub invite east west
   tombolo --context east join east.invitation --image IMAGE
   tombolo --context west join west.invitation --image IMAGE
-  tombolo --context east status";
+  tombolo --context east status
+  tombolo --context east diagnose";
 
 #[derive(Subcommand)]
 enum Verb {
@@ -50,7 +65,15 @@ enum Verb {
     /// Install Tombolo in this cluster, and join the set
     Join(join::Args),
     /// Show the clusters, gateways and tunnels
-    Status,
+    Status(status::Args),
+    /// Send real packets, and name the first broken hop and its cure
+    Diagnose(diagnose::Args),
+    /// List objects of any kind across the members
+    Get(get::Args),
+    /// Try traffic and services between members, with throwaway pods
+    Verify(verify::Args),
+    /// Write a support bundle, with no secret in it
+    Gather(gather::Args),
     /// Offer a Service to every cluster of the set
     #[command(subcommand)]
     Export(export::Export),
@@ -64,7 +87,9 @@ enum Verb {
     /// On a node that missed a leave, as root: remove what Tombolo made there
     Scrub(scrub::Args),
     /// Show this command's version
-    Version,
+    Version(Output),
+    /// Print a script that completes this command, as in `source <(tombolo completion bash)`
+    Completion { shell: clap_complete::Shell },
     /// What the chart's pods run
     #[command(subcommand, hide = true)]
     Run(run::Role),
@@ -72,28 +97,44 @@ enum Verb {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Cli { target, verb } = Cli::parse();
-    match perform(verb, &target).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::say(&format!("error: {}", api::describe(&error)));
-            ExitCode::FAILURE
-        }
-    }
+    // kubectl runs a program of this name for `kubectl tombolo`.
+    let is_plugin = std::env::args_os().next().is_some_and(|path| {
+        std::path::Path::new(&path).file_stem().is_some_and(|name| name == "kubectl-tombolo")
+    });
+    let matches = Cli::command()
+        .bin_name(if is_plugin { "kubectl tombolo" } else { "tombolo" })
+        .get_matches();
+    let Cli { target, verb } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    perform(verb, &target).await.unwrap_or_else(|error| {
+        terminal::say(&format!("error: {}", api::describe(&error)));
+        ExitCode::FAILURE
+    })
 }
 
-async fn perform(verb: Verb, target: &Target) -> Result<()> {
+async fn perform(verb: Verb, target: &Target) -> Result<ExitCode> {
     match verb {
+        Verb::Diagnose(args) => return diagnose::run(args, target).await,
+        Verb::Verify(args) => return verify::run(args, target).await,
         Verb::Broker(verb) => broker::run(verb, target).await,
         Verb::Invite(args) => invite::run(args, target).await,
         Verb::Join(args) => join::run(args, target).await,
-        Verb::Status => status::run(target).await,
+        Verb::Status(args) => status::run(args, target).await,
+        Verb::Get(args) => get::run(args, target).await,
+        Verb::Gather(args) => gather::run(args, target).await,
         Verb::Export(what) => export::export(what, target).await,
         Verb::Unexport(what) => export::unexport(what, target).await,
         Verb::Leave(args) => leave::run(args, target).await,
         Verb::Revoke(args) => revoke::run(args, target).await,
         Verb::Scrub(args) => scrub::run(args).await,
-        Verb::Version => terminal::print(&format!("tombolo {VERSION}\n")),
+        Verb::Version(output) => output.print(&serde_json::json!({ "version": VERSION }), || {
+            Ok(format!("tombolo {VERSION}\n"))
+        }),
+        Verb::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tombolo", &mut script);
+            terminal::print(&String::from_utf8_lossy(&script))
+        }
         Verb::Run(role) => run::run(role, target).await,
     }
+    .map(|()| ExitCode::SUCCESS)
 }

@@ -2,17 +2,18 @@
 
 use std::{
     io::{self, IsTerminal},
-    net::{Ipv6Addr, SocketAddr, UdpSocket},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
 };
 
 use anyhow::Result;
 use kube::Client;
 use tombolo_api::{VERSION, names::STATE_DIR};
 use tombolo_daemon::{NodeDaemon, Readiness, StateDir, shutdown};
+use tombolo_inspect::echo;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use crate::{leave, target::Target};
+use crate::{leave, target::Target, terminal};
 
 #[derive(clap::Subcommand)]
 pub enum Role {
@@ -30,6 +31,13 @@ pub enum Role {
     RouteAgent(Daemon),
     /// Leaves the set, if Helm is uninstalling the release
     LeaveHook,
+    /// Makes the trials on the first line of standard input
+    Inspect,
+    /// The server in the pods of `verify`
+    Echo {
+        #[arg(long)]
+        name: String,
+    },
 }
 
 #[derive(clap::Args)]
@@ -42,23 +50,42 @@ pub struct Daemon {
     listen: SocketAddr,
     #[arg(long, default_value = "info")]
     log_level: Level,
+    #[arg(long, default_value = "text", value_parser = ["text", "json"])]
+    log_format: String,
 }
 
 pub async fn run(role: Role, target: &Target) -> Result<()> {
     // A daemon starts even while its API server is away.
-    let client = Client::try_from(target.config().await?)?;
+    let client = async || anyhow::Ok(Client::try_from(target.config().await?)?);
     match role {
         Role::Controller { daemon, dns_listen, dns_ttl } => {
             let readiness = daemon.start().await?;
             let dns = dns_listen.map(|address| (in_both_families(address), dns_ttl));
-            tombolo_controller::run(client, daemon.name, dns, StateDir(STATE_DIR.into()), readiness)
-                .await
+            tombolo_controller::run(
+                client().await?,
+                daemon.name,
+                dns,
+                StateDir(STATE_DIR.into()),
+                readiness,
+            )
+            .await
         }
-        Role::Gateway(daemon) => tombolo_gateway::run(daemon.on_node(client).await?).await,
+        Role::Gateway(daemon) => tombolo_gateway::run(daemon.on_node(client().await?).await?).await,
         Role::RouteAgent(daemon) => {
-            until_shutdown(tombolo_routeagent::run(daemon.on_node(client).await?)).await
+            until_shutdown(tombolo_routeagent::run(daemon.on_node(client().await?).await?)).await
         }
-        Role::LeaveHook => leave::hook(&client).await,
+        Role::LeaveHook => leave::hook(&client().await?).await,
+        Role::Inspect => terminal::print(
+            &tombolo_inspect::answer(&io::stdin().lines().next().transpose()?.unwrap_or_default())
+                .await?,
+        ),
+        Role::Echo { name } => {
+            until_shutdown(echo::serve(
+                name,
+                in_both_families((Ipv4Addr::UNSPECIFIED, echo::PORT).into()),
+            ))
+            .await
+        }
     }
 }
 
@@ -67,6 +94,11 @@ impl Daemon {
         // Libraries' debug output can hold requests, and so tokens.
         let ours = Targets::new().with_target("tombolo", self.log_level).with_default(Level::ERROR);
         let format = tracing_subscriber::fmt::layer().with_ansi(io::stdout().is_terminal());
+        let format = if self.log_format == "json" {
+            format.json().flatten_event(true).boxed()
+        } else {
+            format.boxed()
+        };
         tracing_subscriber::registry().with(format).with(ours).init();
         tracing::info!("Tombolo {VERSION} on {}", self.name);
         Readiness::serve(in_both_families(self.listen)).await

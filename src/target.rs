@@ -24,12 +24,8 @@ impl Target {
     /// Falls back to the pod's own account, as kubectl does.
     pub async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let kubeconfig = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
-        };
         let named = self.kubeconfig.is_some() || self.context.is_some();
-        let mut config = match (kubeconfig, Config::incluster()) {
+        let mut config = match (self.read(), Config::incluster()) {
             (Ok(kubeconfig), _) => {
                 let contexts: Vec<&str> =
                     kubeconfig.contexts.iter().map(|c| c.name.as_str()).collect();
@@ -41,17 +37,41 @@ impl Target {
                 config.map_err(|error| anyhow!("{error}. {cure}"))?
             }
             (Err(_), Ok(config)) if !named => config,
-            // The parser's message may quote the file, which holds credentials.
-            (Err(error), _) => {
-                let problem = error.to_string();
-                let problem = problem.lines().next().unwrap_or_default();
-                return Err(anyhow!(
-                    "{problem}. Give a kubeconfig with --kubeconfig or KUBECONFIG"
-                ));
-            }
+            (Err(error), _) => return Err(error),
         };
         config.connect_timeout = Some(Duration::from_secs(5));
         Ok(config)
+    }
+
+    /// Every context of the kubeconfig, the current one first.
+    pub fn contexts(&self) -> Result<Vec<String>> {
+        let kubeconfig = self.read()?;
+        let mut names = Vec::from_iter(kubeconfig.contexts.into_iter().map(|context| context.name));
+        if let Some(chosen) = &self.context {
+            anyhow::ensure!(
+                names.contains(chosen),
+                "there is no context {chosen:?}: the kubeconfig has [{}]",
+                names.join(", ")
+            );
+        }
+        names.sort_by_key(|name| {
+            Some(name) != self.context.as_ref().or(kubeconfig.current_context.as_ref())
+        });
+        Ok(names)
+    }
+
+    fn read(&self) -> Result<Kubeconfig> {
+        let kubeconfig = match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path),
+            None => Kubeconfig::read(),
+        };
+        // The parser's message may quote the file, which holds credentials.
+        kubeconfig.map_err(|error| {
+            anyhow!(
+                "{}. Give a kubeconfig with --kubeconfig or KUBECONFIG",
+                error.to_string().lines().next().unwrap_or_default()
+            )
+        })
     }
 
     /// A client whose API server has answered.

@@ -54,9 +54,16 @@ pub fn say(message: &str) {
     message.lines().for_each(|line| eprintln!("{}", text::printable(line)));
 }
 
+/// For work of a few seconds, which only someone who is watching needs to be told of.
+pub fn show_progress(message: &str) {
+    if io::stderr().is_terminal() {
+        say(&format!("{message}..."));
+    }
+}
+
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(result: &str) -> Result<()> {
-    match io::stdout().write_all(result.as_bytes()) {
+    match anstream::stdout().write_all(result.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

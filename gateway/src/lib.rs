@@ -1,8 +1,10 @@
 //! The gateway: it keeps tunnels to other clusters' gateways, probes them, and routes over them.
 
+mod history;
 mod keys;
 mod knocker;
 mod meter;
+mod metrics;
 mod pathfinder;
 mod prober;
 mod report;
@@ -21,6 +23,7 @@ use tokio::time::sleep;
 use tombolo_api::{
     condition::{Verdict, reason},
     local::KERNEL_DRIVER,
+    names::GATEWAY_INPUTS_FILE,
     settings::Cable,
 };
 use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, StateDir, Wakeup, lock, shutdown};
@@ -71,7 +74,7 @@ const WARM_UP: Duration = Duration::from_secs(8);
 /// Watches, plans, applies and reports. Asked to stop, it drains, and leaves the kernel's state.
 pub async fn run(daemon: NodeDaemon) -> Result<()> {
     let wakeup = Wakeup::default();
-    let mut watch = NodeWatch::start(&daemon, "gateway-inputs.json", &wakeup);
+    let mut watch = NodeWatch::start(&daemon, GATEWAY_INPUTS_FILE, &wakeup);
     let mut drift = Drift::watch()?;
     let mut gateway = Gateway {
         host: Host::open(Owner::Gateway)?,

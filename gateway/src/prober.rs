@@ -19,6 +19,7 @@ use tombolo_host::{Arrival, ProbeSocket};
 use tombolo_plan::{
     NodeInputs,
     gateway::{Lane, LaneFacts},
+    ipv4,
 };
 use tombolo_probe::{
     GatewayProbes, Kind, MAX_MESSAGE, Message, Path, Recipient, SizeMessage, Sizer, Standing,
@@ -38,6 +39,7 @@ pub struct Findings {
     /// By the lane's remote transit address.
     pub paths: BTreeMap<IpAddr, Path>,
     pub mtus: BTreeMap<IpAddr, u32>,
+    pub silent_nodes: Vec<IpAddr>,
     pub is_isolated: bool,
     is_drained: bool,
 }
@@ -113,6 +115,8 @@ impl Prober {
                 inputs.probe_schedule(),
             );
             state.probes.set_host_sound(host_is_sound);
+            let nodes = inputs.other_nodes.iter().filter_map(|node| ipv4(&node.transit_addresses));
+            state.probes.expect_nodes(nodes.chain(inputs.slot().map(|_| inputs.transit)));
             let mut before = std::mem::take(&mut state.sizers);
             for lane in &meter.lanes {
                 let ceiling = facts.ceiling(lane.transit, cable_mtu).try_into().unwrap_or(u16::MAX);
@@ -144,6 +148,7 @@ impl Prober {
                 .filter_map(|(lane, sizer)| Some((*lane, sizer.mtu()?.into())))
                 .collect(),
             paths: probes.paths().map(|(lane, path)| (lane, path.clone())).collect(),
+            silent_nodes: probes.silent_nodes().collect(),
             is_isolated: probes.is_isolated(),
             is_drained: probes.is_drained(),
         }

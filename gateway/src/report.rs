@@ -9,21 +9,28 @@ use std::{
 use jiff::Timestamp;
 use tombolo_api::{
     condition::{self, READY, Verdict},
-    local::{GatewayNode, GatewayNodeStatus, Tunnel, TunnelState},
+    local::{GatewayNode, GatewayNodeStatus, PathChange, Tunnel, TunnelState},
 };
 use tombolo_daemon::{NodeDaemon, Reporter};
 use tombolo_plan::gateway::{Lane, LaneFacts};
-use tombolo_probe::{Health, Path};
+use tombolo_probe::{Health, Path, Standing};
 
-use crate::{meter::Traffic, prober::Findings};
+use crate::{history, meter::Traffic, metrics, prober::Findings};
 
 pub struct StatusWriter {
     reporter: Reporter<(Verdict, GatewayNodeStatus)>,
-    last: Option<(Verdict, LaneHealth, Instant)>,
+    last: Option<(Verdict, Gist, Instant)>,
+    tunnels: Vec<Tunnel>,
+    history: Vec<PathChange>,
 }
 
-/// Of each lane: whether it is damped, where it goes, and its MTU.
-type LaneHealth = Vec<(IpAddr, Health, bool, Option<SocketAddr>, Option<u32>)>;
+/// What is reported as soon as it changes.
+#[derive(PartialEq)]
+struct Gist {
+    lanes: Vec<(IpAddr, Health, Option<Standing>, Option<SocketAddr>)>,
+    mtus: BTreeMap<IpAddr, u32>,
+    silent_nodes: Vec<IpAddr>,
+}
 
 /// What the cable knows of the lanes.
 pub struct Tunnels {
@@ -36,16 +43,22 @@ pub struct Tunnels {
 }
 
 const COUNTERS_DUE: Duration = Duration::from_secs(10);
+const MOST_SILENT_NODES: usize = 100;
 
 impl StatusWriter {
     pub fn start(daemon: &NodeDaemon) -> Self {
-        Self { reporter: Reporter::start(&daemon.client, &daemon.node, status), last: None }
+        Self {
+            reporter: Reporter::start(&daemon.client, &daemon.node, status),
+            last: None,
+            tunnels: Vec::new(),
+            history: Vec::new(),
+        }
     }
 
     pub fn is_due(&self, verdict: &Verdict, findings: &Findings, facts: &LaneFacts) -> bool {
-        self.last.as_ref().is_none_or(|(last_verdict, last_health, at)| {
+        self.last.as_ref().is_none_or(|(last_verdict, last_gist, at)| {
             last_verdict != verdict
-                || *last_health != health(findings, facts)
+                || *last_gist != gist(findings, facts)
                 || at.elapsed() >= COUNTERS_DUE
         })
     }
@@ -87,6 +100,8 @@ impl StatusWriter {
                     Some(Health::Down) => TunnelState::Down,
                 },
                 damped: path.is_some_and(Path::is_damped),
+                draining: path.and_then(Path::standing) == Some(Standing::Draining),
+                loss_per_mille: path.and_then(Path::loss_per_mille),
                 endpoint: facts.endpoints.get(&lane.transit).map(ToString::to_string),
                 relay: facts.relayed.get(&lane.transit).and_then(name_of),
                 silent_candidates: tunnels
@@ -104,34 +119,44 @@ impl StatusWriter {
                 received_bytes: traffic.received,
             }
         };
+        let (now, current) = (Timestamp::now(), Vec::from_iter(tunnels.lanes.iter().map(tunnel)));
+        let changes = history::changes(&self.tunnels, &current, now);
+        metrics::record(&current, &changes, findings.silent_nodes.len());
+        self.history = history::merged(&self.history, &changes);
+        self.tunnels.clone_from(&current);
+        let up = current.iter().filter(|tunnel| tunnel.state == TunnelState::Up).count();
         let status = GatewayNodeStatus {
             conditions: Vec::new(),
             driver: tunnels.driver.into(),
             public_keys: tunnels.public_keys.clone(),
             key_generation: tunnels.key_generation,
-            tunnels: tunnels.lanes.iter().map(tunnel).collect(),
-            observed_at: Some(condition::stored_time(Timestamp::now())),
+            tunnels_up: format!("{up}/{}", current.len()),
+            tunnels: current,
+            silent_nodes: findings.silent_nodes.iter().copied().take(MOST_SILENT_NODES).collect(),
+            history: self.history.clone(),
+            observed_at: Some(condition::stored_time(now)),
         };
         self.reporter.report((verdict.clone(), status));
-        self.last = Some((verdict, health(&findings, facts), Instant::now()));
+        self.last = Some((verdict, gist(&findings, facts), Instant::now()));
     }
 }
 
-fn health(findings: &Findings, facts: &LaneFacts) -> LaneHealth {
+fn gist(findings: &Findings, facts: &LaneFacts) -> Gist {
     let of = |(lane, path): (&IpAddr, &Path)| {
-        (
-            *lane,
-            path.health(),
-            path.is_damped(),
-            facts.endpoints.get(lane).copied(),
-            facts.mtus.get(lane).copied(),
-        )
+        (*lane, path.health(), path.standing(), facts.endpoints.get(lane).copied())
     };
-    findings.paths.iter().map(of).collect()
+    Gist {
+        lanes: findings.paths.iter().map(of).collect(),
+        mtus: facts.mtus.clone(),
+        silent_nodes: findings.silent_nodes.clone(),
+    }
 }
 
 fn status(node: &GatewayNode, report: (Verdict, GatewayNodeStatus)) -> Option<GatewayNodeStatus> {
     let (verdict, mut status) = report;
+    // What an earlier process wrote stays.
+    status.history =
+        history::merged(node.status.as_ref().map_or(&[], |old| &old.history), &status.history);
     status.conditions =
         condition::updated(node.conditions(), &[(READY, verdict)], Timestamp::now());
     (node.status.as_ref() != Some(&status)).then_some(status)

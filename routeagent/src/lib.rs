@@ -6,8 +6,11 @@ use anyhow::Result;
 use tombolo_api::{
     condition::{self, READY, Verdict, reason},
     local::{Conditions, TransitNode},
+    names::AGENT_INPUTS_FILE,
 };
-use tombolo_daemon::{Assignment, NodeDaemon, NodeWatch, Reporter, StateDir, Wakeup};
+use tombolo_daemon::{
+    Assignment, NodeDaemon, NodeWatch, Reporter, StateDir, Wakeup, metrics::Gauges,
+};
 use tombolo_host::{Drift, Failures, Host};
 use tombolo_plan::{
     NodeInputs, agent,
@@ -26,10 +29,13 @@ struct Agent {
     wakeup: Wakeup,
 }
 
+static GATEWAYS: Gauges =
+    Gauges::new("node_gateways", "The gateways that this node probes.", &["answering"]);
+
 /// Watches, plans, applies and reports, for ever. Stopping leaves the kernel's state in place.
 pub async fn run(daemon: NodeDaemon) -> Result<()> {
     let wakeup = Wakeup::default();
-    let mut watch = NodeWatch::start(&daemon, "route-agent-inputs.json", &wakeup);
+    let mut watch = NodeWatch::start(&daemon, AGENT_INPUTS_FILE, &wakeup);
     let reporter = Reporter::start(&daemon.client, &daemon.node, status);
     let mut drift = Drift::watch()?;
     let mut agent = Agent {
@@ -69,6 +75,8 @@ impl Agent {
         let Some(reach) = prober.reach() else {
             return Ok(Verdict::bad(reason::PENDING, "asking the gateways"));
         };
+        let silent = agent::gateways(inputs).filter(|gateway| !reach.contains_key(gateway)).count();
+        GATEWAYS.replace([(["true"], reach.len() as f64), (["false"], silent as f64)]);
         let underlay_mtu = self.host.underlay_mtu(inputs.node.address).await?;
         self.host.apply(&agent::plan(inputs, &reach, underlay_mtu)).await?;
 

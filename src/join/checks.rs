@@ -8,6 +8,7 @@ use tombolo_api::{
 };
 use tombolo_controller::{
     broker::{Credential, Session, check_expiry},
+    cni,
     nodes::NodeFacts,
     pod_network::PodNetwork,
     survey::{self, Survey},
@@ -60,9 +61,7 @@ pub async fn run(
     let local = survey.local(&invitation.member, settings, &nodes, &layout, roster.as_ref());
     survey::check_ranges(&local, &layout, roster.as_ref())?;
     if survey.cni.bypasses_host_routes {
-        say(
-            "warning: Cilium's BPF host routing takes pods' packets past the host's routes, and so past Tombolo. Give Cilium the value bpf.hostLegacyRouting=true",
-        );
+        say(&format!("warning: {}", cni::BYPASS));
     }
     let others = roster.as_ref().map_or(&[][..], |roster| &roster.listing.others);
     let aliases = admission::aliases_needed(&local, others);

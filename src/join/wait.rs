@@ -23,7 +23,8 @@ use tombolo_controller::nodes::NodeFacts;
 use tombolo_daemon::api::{self, bounded};
 
 use crate::{
-    installation::{POD_SELECTOR, Snapshot, list},
+    finding::Severity,
+    installation::{POD_SELECTOR, Snapshot, list, pod_fault},
     status::findings,
     terminal::Progress,
 };
@@ -73,9 +74,10 @@ pub async fn for_tunnels(client: &Client) -> Result<Vec<String>> {
     let (deadline, mut progress) = (Instant::now() + TUNNEL_PATIENCE, Progress::default());
     loop {
         let Some(snapshot) = Snapshot::take(client).await? else { return Ok(Vec::new()) };
-        let findings = findings(&snapshot, Timestamp::now());
+        let mut findings = findings(&snapshot, Timestamp::now());
+        findings.retain(|finding| finding.severity == Severity::Fault);
         if findings.iter().all(|finding| !finding.may_pass) || Instant::now() >= deadline {
-            return Ok(findings.into_iter().map(|finding| finding.text).collect());
+            return Ok(findings.into_iter().map(|finding| finding.message).collect());
         }
         progress.show("waiting for the tunnels");
         sleep(POLL).await;
@@ -155,27 +157,6 @@ async fn refused_pod(client: &Client) -> Result<Option<String>> {
     Ok(latest
         .and_then(|event| event.message)
         .map(|why| format!("the cluster refuses Tombolo's pods: {why}")))
-}
-
-fn pod_fault(pod: &Pod) -> Option<String> {
-    let container = pod.status.as_ref()?.container_statuses.as_ref()?.first()?;
-    let waiting = container.state.as_ref()?.waiting.as_ref()?;
-    let (name, detail) = (pod.name_any(), waiting.message.as_deref().unwrap_or_default());
-    match waiting.reason.as_deref()? {
-        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
-            Some(format!(
-                "pod {name} cannot get the image {}: {detail}. Push it where the nodes can pull it, or correct --image",
-                container.image
-            ))
-        }
-        "CrashLoopBackOff"
-        | "CreateContainerError"
-        | "CreateContainerConfigError"
-        | "RunContainerError" => Some(format!(
-            "pod {name} does not start: {detail}. See `kubectl -n {NAMESPACE} logs {name}`"
-        )),
-        _ => None,
-    }
 }
 
 fn deployment_is_ready(deployment: &Deployment) -> bool {

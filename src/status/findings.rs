@@ -1,4 +1,4 @@
-//! What is wrong, in words.
+//! What the daemons' own reports say is wrong, in words. No I/O.
 
 use std::net::SocketAddr;
 
@@ -8,107 +8,224 @@ use kube::ResourceExt;
 use tombolo_api::{
     Slot,
     broker::Gateway,
-    condition::{self, DNS_RESOLVES, RANGES_ACCEPTED, READY, reason},
-    local::{Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TunnelState},
-    names::PUBLIC_ADDRESS_ANNOTATION,
+    condition::{
+        self, ADDRESSES_OFFERED, DNS_CONFIGURED, DNS_RESOLVES, GATEWAYS_ASSIGNED, JOINED,
+        KEYS_CURRENT, LEFT, ON_BROKER, RANGES_ACCEPTED, READY, ROUTED, SERVICE_DISCOVERY, reason,
+    },
+    local::{
+        Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TransitNode, Tunnel, TunnelState,
+    },
+    mcs::{CONFLICT, ServiceExport},
+    names::{NAMESPACE, PUBLIC_ADDRESS_ANNOTATION},
     settings::Cable,
     text,
 };
 
-use crate::installation::Snapshot;
+use crate::{
+    finding::{self, Check, Finding, Severity},
+    installation::Snapshot,
+};
 
-pub struct Finding {
-    pub text: String,
-    /// It is normal for a few seconds after a change.
-    pub may_pass: bool,
-}
-
-/// Gateways report every ten seconds.
+/// Gateways report every ten seconds, and the leader renews its Lease more often.
 const STALE: SignedDuration = SignedDuration::from_secs(45);
 
 pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
-    let mut findings: Vec<Finding> = Vec::new();
-    findings.extend(failed("", Conditions::of(&snapshot.cluster.status)));
-    for peer in &snapshot.peers {
-        findings.extend(failed("", Conditions::of(&peer.status)));
+    let own = finding::member(&snapshot.cluster.spec.member);
+    let mut findings = failed(&own, "", Conditions::of(&snapshot.cluster.status));
+    if !is_led(snapshot, now) {
+        let span = snapshot
+            .led_at
+            .map(|at| format!(" for {}s", now.duration_since(at).as_secs()))
+            .unwrap_or_default();
+        let message = format!(
+            "no controller has led{span}, so nothing here follows the broker or the nodes: see `kubectl -n {NAMESPACE} get pods`"
+        );
+        findings.push(Check::Daemons.fault(&own, message).passing());
     }
-    for node in &snapshot.nodes {
-        findings.extend(failed(
-            &format!("route agent on {}: ", node.name_any()),
-            Conditions::of(&node.status),
-        ));
-        if node.status.is_none() {
-            findings.push(passing(format!(
-                "the route agent on {} has not reported: see its pod",
-                node.name_any()
-            )));
-        }
-    }
-    let routed = || snapshot.peers.iter().filter(|peer| peer.spec.routed);
-    for peer in routed().filter(|peer| peer.spec.gateways.is_empty()) {
-        findings.push(passing(format!(
-            "{} has no gateway: run `tombolo status` there",
-            peer.name_any()
-        )));
-    }
+    findings.extend(snapshot.peers.iter().flat_map(of_peer));
+    findings.extend(own_aliases(snapshot));
+    findings.extend(snapshot.nodes.iter().flat_map(|node| of_node(snapshot, node, now)));
     for (gateway, slot) in
         snapshot.gateways.iter().filter_map(|gateway| Some((gateway, gateway.spec.slot?)))
     {
-        let name = gateway.name_any();
-        findings.extend(failed(&format!("gateway {name}: "), gateway.conditions()));
-        match fresh_status(gateway, now) {
-            Some(status) => {
-                if condition::find(&status.conditions, READY)
-                    .is_some_and(|c| c.reason == reason::ISOLATED)
-                {
-                    findings.push(passing(format!(
-                        "no other node hears gateway {name}, so traffic avoids it: check that UDP port {} \
-                         passes between this cluster's nodes",
-                        snapshot.cluster.spec.network.ports.nodes
-                    )));
-                }
-                findings.extend(
-                    routed().flat_map(|peer| broken_tunnels(snapshot, (&name, slot), status, peer)),
-                )
-            }
-            None => findings
-                .push(passing(format!("gateway {name} does not report: see its pod and its node"))),
-        }
+        findings.extend(of_gateway(snapshot, gateway, slot, now));
     }
-    findings.dedup_by(|a, b| a.text == b.text);
+    let mut seen = std::collections::BTreeSet::new();
+    findings.retain(|finding| seen.insert(finding.message.clone()));
     findings
 }
 
 /// A silent gateway's last report says nothing about now.
 pub fn fresh_status(gateway: &GatewayNode, now: Timestamp) -> Option<&GatewayNodeStatus> {
-    let is_fresh = |status: &&GatewayNodeStatus| {
+    gateway.status.as_ref().filter(|status| {
         status.observed_at.as_ref().is_some_and(|at| now.duration_since(at.0) < STALE)
-    };
-    gateway.status.as_ref().filter(is_fresh)
+    })
 }
 
-fn broken_tunnels(
+pub fn is_led(snapshot: &Snapshot, now: Timestamp) -> bool {
+    snapshot.led_at.is_some_and(|at| now.duration_since(at) < STALE)
+}
+
+/// A route agent reports only changes, so it is the gateways that vouch for its life.
+pub fn is_heard(snapshot: &Snapshot, node: &TransitNode, now: Timestamp) -> bool {
+    witnesses(snapshot, node, now).any(|(_, hears)| hears)
+}
+
+pub fn of_export(export: &ServiceExport) -> Option<Finding> {
+    let conditions = Conditions::of(&export.status);
+    let is_bad = |c: &&Condition| {
+        (c.type_ == READY && c.status != "True") || (c.type_ == CONFLICT && c.status == "True")
+    };
+    let name = format!("{}/{}", export.namespace().unwrap_or_default(), export.name_any());
+    let message = format!("the export of {name}: {}", conditions.iter().find(is_bad)?.message);
+    Some(Check::Export.fault(format!("serviceexport/{name}"), message).only(Severity::Warning))
+}
+
+/// Each gateway that reports, and whether probes pass between it and `node`.
+fn witnesses(
+    snapshot: &Snapshot,
+    node: &TransitNode,
+    now: Timestamp,
+) -> impl Iterator<Item = (String, bool)> {
+    snapshot.gateways.iter().filter(|gateway| gateway.spec.slot.is_some()).filter_map(
+        move |gateway| {
+            let silent = &fresh_status(gateway, now)?.silent_nodes;
+            Some((
+                gateway.name_any(),
+                !node.spec.transit_addresses.iter().any(|address| silent.contains(address)),
+            ))
+        },
+    )
+}
+
+fn of_peer(peer: &PeerCluster) -> Vec<Finding> {
+    let (name, conditions) = (peer.name_any(), Conditions::of(&peer.status));
+    let object = finding::member(&name);
+    let mut findings = failed(&object, "", conditions);
+    if peer.spec.routed && peer.spec.gateways.is_empty() {
+        findings.push(
+            Check::Gateways
+                .fault(&object, format!("{name} has no gateway: run `tombolo status` there"))
+                .passing(),
+        );
+    }
+    let accepted =
+        condition::find(conditions, RANGES_ACCEPTED).filter(|ranges| ranges.status == "True");
+    let notes = accepted.into_iter().flat_map(|ranges| ranges.message.lines());
+    findings.extend(notes.map(|note| Check::Ranges.fault(&object, note).only(Severity::Note)));
+    findings
+}
+
+fn own_aliases(Snapshot { cluster, peers, .. }: &Snapshot) -> Option<Finding> {
+    let aliasing = peers.iter().filter(|peer| !peer.spec.sees_us.alias_ranges.is_empty());
+    let names = Some(Vec::from_iter(aliasing.map(ResourceExt::name_any)))
+        .filter(|names| !names.is_empty())?;
+    let aliases = Vec::from_iter(
+        cluster.spec.aliases.iter().map(|alias| format!("{} as {}", alias.real, alias.alias)),
+    );
+    let message = format!(
+        "this cluster's pods are seen under an alias in {}: {}",
+        text::short_list(&names),
+        text::short_list(&aliases)
+    );
+    Some(Check::Ranges.fault(finding::member(&cluster.spec.member), message).only(Severity::Note))
+}
+
+fn of_node(snapshot: &Snapshot, node: &TransitNode, now: Timestamp) -> Vec<Finding> {
+    let (name, object) = (node.name_any(), finding::node(&node.name_any()));
+    let mut findings =
+        failed(&object, &format!("route agent on {name}: "), Conditions::of(&node.status));
+    // What an isolated gateway does not hear is said of that gateway.
+    let deaf = witnesses(snapshot, node, now).filter(|(gateway, hears)| {
+        !hears
+            && !is_isolated(snapshot, gateway)
+            && (*gateway == name || !is_isolated(snapshot, &name))
+    });
+    let deaf = Vec::from_iter(deaf.map(|(gateway, _)| gateway));
+    if node.status.is_none() {
+        findings.push(
+            Check::Daemons
+                .fault(object, format!("the route agent on {name} has not reported: see its pod"))
+                .passing(),
+        );
+    } else if !deaf.is_empty() {
+        let message = format!(
+            "no probes pass between {name} and the gateways {}: check that the node and its route agent run, and that UDP port {} passes",
+            text::list(deaf),
+            snapshot.cluster.spec.network.ports.nodes
+        );
+        findings.push(Check::NodeToGateway.fault(object, message).passing());
+    }
+    findings
+}
+
+fn is_isolated(snapshot: &Snapshot, name: &str) -> bool {
+    let gateway = snapshot.gateways.iter().find(|gateway| gateway.name_any() == name);
+    gateway
+        .and_then(|gateway| condition::find(gateway.conditions(), READY))
+        .is_some_and(|ready| ready.reason == reason::ISOLATED)
+}
+
+fn of_gateway(
+    snapshot: &Snapshot,
+    gateway: &GatewayNode,
+    slot: Slot,
+    now: Timestamp,
+) -> Vec<Finding> {
+    let (name, object) = (gateway.name_any(), finding::node(&gateway.name_any()));
+    let mut findings = failed(&object, &format!("gateway {name}: "), gateway.conditions());
+    let Some(status) = fresh_status(gateway, now) else {
+        findings.push(
+            Check::Daemons
+                .fault(object, format!("gateway {name} does not report: see its pod and its node"))
+                .passing(),
+        );
+        return findings;
+    };
+    if is_isolated(snapshot, &name) {
+        let message = format!(
+            "no other node hears gateway {name}, so traffic avoids it: check that UDP port {} passes between this cluster's nodes",
+            snapshot.cluster.spec.network.ports.nodes
+        );
+        findings.push(Check::NodeToGateway.fault(object, message).passing());
+    }
+    for peer in snapshot.peers.iter().filter(|peer| peer.spec.routed) {
+        let member = peer.name_any();
+        for remote in &peer.spec.gateways {
+            let tunnel =
+                status.tunnels.iter().find(|t| t.member == member && t.node == remote.node);
+            findings.extend(broken_tunnel(snapshot, (&name, slot), &member, remote, tunnel));
+            findings.extend(tunnel.into_iter().flat_map(|tunnel| dead_candidates(remote, tunnel)));
+        }
+    }
+    findings
+}
+
+fn broken_tunnel(
     snapshot: &Snapshot,
     (gateway, slot): (&str, Slot),
-    status: &GatewayNodeStatus,
-    peer: &PeerCluster,
-) -> Vec<Finding> {
-    let member = peer.name_any();
-    let broken = peer.spec.gateways.iter().filter_map(|remote| {
-        let tunnel = status.tunnels.iter().find(|t| t.member == member && t.node == remote.node);
-        let trouble = match tunnel.map(|tunnel| tunnel.state) {
-            Some(TunnelState::Up) if tunnel?.damped => {
-                "keeps failing, so traffic avoids it for a while"
-            }
-            Some(TunnelState::Up) => return None,
-            Some(TunnelState::OneWay) => "carries packets only toward this cluster",
-            Some(TunnelState::Down) => "has gone silent",
-            Some(TunnelState::Connecting) | None => "has never been answered",
-        };
-        let cure = openings(snapshot, (gateway, slot), &member, remote);
-        Some(passing(format!("the tunnel from {gateway} to {member}/{} {trouble}: check that that gateway runs, and {cure}", remote.node)))
-    });
-    broken.collect()
+    member: &str,
+    remote: &Gateway,
+    tunnel: Option<&Tunnel>,
+) -> Option<Finding> {
+    let trouble = match tunnel.map(|tunnel| tunnel.state) {
+        Some(TunnelState::Up) if tunnel?.damped => {
+            "keeps failing, so traffic avoids it for a while"
+        }
+        Some(TunnelState::Up) => return None,
+        Some(TunnelState::OneWay) => "carries packets only toward this cluster",
+        Some(TunnelState::Down) => "has gone silent",
+        Some(TunnelState::Connecting) | None => "has never been answered",
+    };
+    let is_one_way = tunnel.is_some_and(|tunnel| tunnel.state == TunnelState::OneWay);
+    let cure = openings(snapshot, (gateway, slot), member, remote, is_one_way);
+    let message =
+        format!("the tunnel from {gateway} to {member}/{} {trouble}: {cure}", remote.node);
+    Some(Check::Tunnels.fault(tunnel_object(gateway, member, &remote.node), message).passing())
+}
+
+pub fn tunnel_object(gateway: &str, member: &str, node: &str) -> String {
+    format!("tunnel/{gateway}/{member}/{node}")
 }
 
 /// Which port to open where, for the tunnel between two gateways.
@@ -117,6 +234,7 @@ fn openings(
     (gateway, slot): (&str, Slot),
     member: &str,
     remote: &Gateway,
+    is_one_way: bool,
 ) -> String {
     let network = snapshot.cluster.spec.network;
     let (node, own_port) = (&remote.node, network.lane_port(remote.slot));
@@ -130,79 +248,56 @@ fn openings(
     } else {
         format!("tried at {}", text::short_list(&tried))
     };
+    if is_one_way {
+        return format!(
+            "let {gateway}'s packets out to UDP port {} on {node} ({tried}), and in there",
+            lane.port
+        );
+    }
     let (word, relay) = match network.cable {
         Cable::WireGuard => ("or", "; or join a member that both can reach, to relay"),
         Cable::Vxlan => ("and", ""),
     };
     format!(
-        "open UDP port {} on {node} ({tried}) {word} UDP port {own_port} on {gateway}.\nBehind NAT, forward that port, and give the node the annotation {PUBLIC_ADDRESS_ANNOTATION}{relay}",
+        "check that that gateway runs, and open UDP port {} on {node} ({tried}) {word} UDP port {own_port} on {gateway}.\nBehind NAT, forward that port, and give the node the annotation {PUBLIC_ADDRESS_ANNOTATION}{relay}",
         lane.port
     )
 }
 
-/// What is not wrong, but worth knowing.
-pub fn notes(snapshot: &Snapshot, now: Timestamp) -> Vec<String> {
-    let ranges = snapshot
-        .peers
-        .iter()
-        .filter_map(|peer| condition::find(Conditions::of(&peer.status), RANGES_ACCEPTED));
-    let mut notes: Vec<String> = ranges
-        .filter(|ranges| ranges.status == "True")
-        .flat_map(|ranges| ranges.message.lines())
-        .map(str::to_owned)
-        .collect();
-    let aliasing = snapshot.peers.iter().filter(|peer| !peer.spec.sees_us.alias_ranges.is_empty());
-    let names = Vec::from_iter(aliasing.map(ResourceExt::name_any));
-    if !names.is_empty() {
-        let aliases = snapshot
-            .cluster
-            .spec
-            .aliases
-            .iter()
-            .map(|alias| format!("{} as {}", alias.real, alias.alias));
-        notes.push(format!(
-            "this cluster's pods are seen under an alias in {}: {}",
-            text::short_list(&names),
-            text::short_list(&Vec::from_iter(aliases))
-        ));
-    }
-    let tunnels = snapshot
-        .gateways
-        .iter()
-        .filter_map(|gateway| fresh_status(gateway, now))
-        .flat_map(|status| &status.tunnels);
-    for tunnel in tunnels.filter(|tunnel| tunnel.state == TunnelState::Up) {
-        let peer = snapshot.peers.iter().filter(|peer| peer.name_any() == tunnel.member);
-        let lanes = peer
-            .flat_map(|peer| &peer.spec.gateways)
-            .filter(|remote| remote.slot == tunnel.slot)
-            .flat_map(|remote| &remote.lanes);
-        // A private address is silent from most places.
-        let public = lanes
-            .flat_map(|lane| &lane.candidates)
-            .filter(|candidate| !candidate.private)
-            .map(|&candidate| SocketAddr::from(candidate).to_string());
-        let silent = public.filter(|candidate| tunnel.silent_candidates.contains(candidate));
-        notes.extend(silent.map(|candidate| {
-            format!(
-                "{}/{} offers {candidate}, which does not answer from here; another path is used",
-                tunnel.member, tunnel.node
-            )
-        }));
-    }
-    notes
+/// A private address is silent from most places, and a node's ExternalIP may well be closed.
+fn dead_candidates(remote: &Gateway, tunnel: &Tunnel) -> Vec<Finding> {
+    let candidates = remote.lanes.iter().flat_map(|lane| &lane.candidates);
+    let is_dead = |address: SocketAddr| {
+        tunnel.state == TunnelState::Up && tunnel.silent_candidates.contains(&address.to_string())
+    };
+    let dead = candidates.filter(|candidate| !candidate.private && is_dead((**candidate).into())).map(|&candidate| {
+        let (whose, address) = (format!("{}/{}", tunnel.member, tunnel.node), SocketAddr::from(candidate));
+        let cure = match candidate.configured {
+            true => format!(". Open the way to it, or correct that node's annotation {PUBLIC_ADDRESS_ANNOTATION} or its LoadBalancer"),
+            false => String::new(),
+        };
+        let message = format!("{whose} offers {address}, which does not answer from here; another path is used{cure}");
+        Check::Tunnels.fault(format!("gateway/{whose}"), message).only(if candidate.configured { Severity::Warning } else { Severity::Note })
+    });
+    dead.collect()
 }
 
-fn failed(prefix: &str, conditions: &[Condition]) -> Vec<Finding> {
-    let finding = |condition: &Condition| Finding {
-        text: format!("{prefix}{}", condition.message),
-        may_pass: [reason::AWAITING_PEER, reason::PENDING].contains(&condition.reason.as_str()),
+fn failed(object: &str, prefix: &str, conditions: &[Condition]) -> Vec<Finding> {
+    let finding = |condition: &Condition| {
+        let check = match condition.type_.as_str() {
+            JOINED | ON_BROKER | LEFT => Check::Broker,
+            ROUTED => Check::Members,
+            RANGES_ACCEPTED => Check::Ranges,
+            GATEWAYS_ASSIGNED | ADDRESSES_OFFERED | KEYS_CURRENT => Check::Gateways,
+            SERVICE_DISCOVERY => Check::Import,
+            DNS_CONFIGURED | DNS_RESOLVES => Check::Dns,
+            _ => Check::Daemons,
+        };
+        let may_pass =
+            [reason::AWAITING_PEER, reason::PENDING].contains(&condition.reason.as_str());
+        Finding { may_pass, ..check.fault(object, format!("{prefix}{}", condition.message)) }
     };
     // CoreDNS is slow to reload after every join, which the status shows in its own line.
     let is_reloading = |c: &Condition| c.type_ == DNS_RESOLVES && c.reason == reason::PENDING;
     conditions.iter().filter(|c| c.status != "True" && !is_reloading(c)).map(finding).collect()
-}
-
-fn passing(text: String) -> Finding {
-    Finding { text, may_pass: true }
 }

@@ -1,145 +1,169 @@
 //! Lays the status out.
 
-use std::io::Write;
-
+use anstyle::Style;
 use anyhow::Result;
-use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::ResourceExt;
-use tabwriter::TabWriter;
-use tombolo_api::{
-    broker::{Advertisement, Membership},
-    condition::{self, DNS_RESOLVES, JOINED, READY, ROUTED, reason},
-    local::{Conditions, GatewayNode},
-    mcs::ZONE,
-    text::{printable, short_list},
-};
+use tombolo_api::{mcs::ZONE, text::short_list};
 
-use super::findings::{findings, fresh_status, notes};
-use crate::installation::Snapshot;
+use super::report::{Change, Member, Names, Path, Report, UNKNOWN};
+use crate::output::{BAD, DOUBTFUL, table};
 
-pub fn member(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
-    let ready =
-        snapshot.nodes.iter().filter(|n| condition::holds(Conditions::of(&n.status), READY));
-    let names = match condition::find(Conditions::of(&snapshot.cluster.status), DNS_RESOLVES) {
-        None => "not served",
-        Some(dns) if dns.status == "True" => "resolve",
-        Some(dns) if dns.reason == reason::PENDING => &dns.message,
-        Some(_) => "do not resolve",
+/// With more, the status would not fit a screen.
+const MOST_ROWS: usize = 20;
+
+pub fn member(report: &Report, all: bool) -> Result<String> {
+    let names = match report.dns {
+        Names::NotServed => "not served",
+        Names::Resolves => "resolve",
+        Names::Reloading => "waiting for CoreDNS to reload, which takes up to two minutes",
+        Names::Fails => "do not resolve",
+        Names::Unknown => "unknown",
     };
-    let nodes = format!(
-        "Cable: {}. Nodes ready: {} of {}. Names in {ZONE}: {names}.\n",
-        snapshot.cluster.spec.network.cable,
-        ready.count(),
-        snapshot.nodes.len()
+    let summary = format!(
+        "Cable: {}. Nodes ready: {} of {}. Services: {} exported, {} imported. Names in {ZONE}: {names}.\n",
+        report.cable,
+        report.ready_nodes,
+        report.nodes,
+        report.exported_services,
+        report.imported_services
     );
-    let problems = findings(snapshot, now).into_iter().map(|finding| {
-        format!("! {}\n", Vec::from_iter(finding.text.lines().map(printable)).join("\n    "))
-    });
+    let findings: String = report.findings.iter().map(|finding| finding.text() + "\n").collect();
     let parts = [
-        clusters(snapshot)?,
-        gateways(snapshot, now)?,
-        tunnels(snapshot, now)?,
-        nodes
-            + &notes(snapshot, now)
-                .iter()
-                .map(|note| format!("- {}\n", printable(note)))
-                .chain(problems)
-                .collect::<String>(),
+        clusters(report, all)?,
+        gateways(report)?,
+        tunnels(&report.tunnels, all)?,
+        summary + &findings,
     ];
-    Ok(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n"))
+    Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n"))
 }
 
-pub fn broker(memberships: &[Membership], advertisements: &[Advertisement]) -> Result<String> {
-    let row = |membership: &Membership| {
-        let is_its = |ad: &&Advertisement| {
-            ad.name_any() == membership.name_any()
-                && ad.namespace().as_ref() == Some(&membership.spec.namespace)
-        };
-        let ad = advertisements.iter().find(is_its).map(|ad| &ad.spec);
-        [
-            membership.name_any(),
-            ad.map_or("Invited", |_| "Joined").to_owned(),
-            ad.map(|ad| short_list(&ad.pod_ranges)).unwrap_or_default(),
-            ad.map(|ad| ad.cable.to_string()).unwrap_or_default(),
-            ad.map(|ad| ad.gateways.len().to_string()).unwrap_or_default(),
-        ]
+pub fn broker(members: &[Member]) -> Result<String> {
+    let row = |member: &Member| {
+        let cells = [
+            member.name.clone(),
+            member.state.into(),
+            short_list(&member.pod_ranges),
+            or_blank(member.cable),
+            or_blank(member.gateways),
+        ];
+        (Style::new(), cells)
     };
     let members =
-        table(["MEMBER", "STATE", "PODS", "CABLE", "GATEWAYS"], memberships.iter().map(row))?;
+        table(&["MEMBER", "STATE", "PODS", "CABLE", "GATEWAYS"], members.iter().map(row))?;
     Ok(format!("This is a broker, and not itself a member.\n{members}"))
 }
 
-fn clusters(Snapshot { cluster, peers, .. }: &Snapshot) -> Result<String> {
-    let own = [
-        format!("{} (this one)", cluster.spec.member).trim_start().to_owned(),
-        state(Conditions::of(&cluster.status), JOINED),
-        short_list(&cluster.spec.pod_ranges),
-        short_list(&cluster.spec.service_ranges),
-        cluster.spec.gateways.len().to_string(),
-    ];
-    let others = peers.iter().map(|peer| {
-        [
-            peer.name_any(),
-            state(Conditions::of(&peer.status), ROUTED),
-            short_list(&[&peer.spec.pod_ranges[..], &peer.spec.routed_alias_ranges].concat()),
-            short_list(&peer.spec.service_ranges),
-            peer.spec.gateways.len().to_string(),
-        ]
-    });
-    table(["CLUSTER", "STATE", "PODS", "SERVICES", "GATEWAYS"], [own].into_iter().chain(others))
-}
-
-fn gateways(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
-    let row = |gateway: &GatewayNode| {
-        let fresh = fresh_status(gateway, now);
-        let observed = gateway.status.as_ref().and_then(|status| status.observed_at.as_ref());
-        [
-            gateway.name_any(),
-            state(fresh.map_or(&[], |status| &status.conditions), READY),
-            gateway.spec.slot.map(|slot| slot.to_string()).unwrap_or_default(),
-            fresh.map(|status| status.driver.clone()).unwrap_or_default(),
-            observed
-                .map(|at| format!("{}s ago", now.duration_since(at.0).as_secs().max(0)))
-                .unwrap_or_default(),
-        ]
-    };
-    table(["GATEWAY", "STATE", "SLOT", "DRIVER", "REPORTED"], snapshot.gateways.iter().map(row))
-}
-
-fn tunnels(snapshot: &Snapshot, now: Timestamp) -> Result<String> {
-    let rows = snapshot.gateways.iter().flat_map(|gateway| {
-        let is_fresh = fresh_status(gateway, now).is_some();
-        gateway.status.iter().flat_map(|status| &status.tunnels).map(move |tunnel| {
-            let round_trip = tunnel.round_trip_micros.filter(|_| is_fresh);
+pub fn history(changes: &[Change]) -> Result<String> {
+    let row = |Change { from, entry }: &Change| {
+        let to = format!("{}/{}", entry.member, entry.node);
+        (
+            style(&entry.change),
             [
-                gateway.name_any(),
-                format!("{}/{}", tunnel.member, tunnel.node),
-                match (is_fresh, tunnel.damped) {
-                    (false, _) => "Unknown".into(),
-                    (true, true) => "Damped".into(),
-                    (true, false) => format!("{:?}", tunnel.state),
-                },
-                round_trip
-                    .map(|micros| format!("{:.1} ms", f64::from(micros) / 1000.0))
-                    .unwrap_or_default(),
-                bytes(tunnel.sent_bytes),
-                bytes(tunnel.received_bytes),
-                tunnel.mtu.map(|mtu| mtu.to_string()).unwrap_or_default(),
-                tunnel
-                    .relay
-                    .as_ref()
-                    .map(|relay| format!("via {relay}"))
-                    .or(tunnel.endpoint.clone())
-                    .unwrap_or_default(),
-            ]
-        })
-    });
-    table(["TUNNEL FROM", "TO", "STATE", "ROUND TRIP", "SENT", "RECEIVED", "MTU", "ENDPOINT"], rows)
+                format!("{:.1}", entry.time.0),
+                from.clone(),
+                to,
+                entry.change.clone(),
+                entry.cause.clone(),
+            ],
+        )
+    };
+    match changes {
+        [] => Ok("No gateway has reported a change.\n".into()),
+        _ => table(&["TIME", "FROM", "TO", "CHANGE", "CAUSE"], changes.iter().map(row)),
+    }
 }
 
-fn state(conditions: &[Condition], kind: &str) -> String {
-    condition::find(conditions, kind).map_or("Unknown", |condition| &condition.reason).to_owned()
+fn clusters(report: &Report, all: bool) -> Result<String> {
+    let rows = report.clusters.iter().enumerate().map(|(at, cluster)| {
+        let name = if at == 0 {
+            format!("{} (this one)", cluster.name).trim_start().into()
+        } else {
+            cluster.name.clone()
+        };
+        let is_good = ["Joined", "Routed"].contains(&cluster.state.as_str());
+        let cells = [
+            name,
+            cluster.state.clone(),
+            short_list(&cluster.pod_ranges),
+            short_list(&cluster.service_ranges),
+            cluster.gateways.len().to_string(),
+        ];
+        (if is_good { Style::new() } else { BAD }, cells)
+    });
+    abridged(&["CLUSTER", "STATE", "PODS", "SERVICES", "GATEWAYS"], rows.collect(), all)
+}
+
+fn gateways(report: &Report) -> Result<String> {
+    let rows = report.gateways.iter().map(|gateway| {
+        let age = or_blank(gateway.age_seconds.map(|age| format!("{age}s ago")));
+        (
+            style(&gateway.state),
+            [
+                gateway.node.clone(),
+                gateway.state.clone(),
+                or_blank(gateway.slot),
+                gateway.driver.clone(),
+                age,
+            ],
+        )
+    });
+    table(&["GATEWAY", "STATE", "SLOT", "DRIVER", "REPORTED"], rows)
+}
+
+fn tunnels(paths: &[Path], all: bool) -> Result<String> {
+    let row = |path: &Path| {
+        let cells = [
+            path.from.clone(),
+            format!("{}/{}", path.member, path.node),
+            path.state.clone(),
+            or_blank(
+                path.round_trip_micros
+                    .map(|micros| format!("{:.1} ms", f64::from(micros) / 1000.0)),
+            ),
+            or_blank(path.loss_per_mille.map(|loss| format!("{}%", f64::from(loss) / 10.0))),
+            bytes(path.sent_bytes),
+            bytes(path.received_bytes),
+            or_blank(path.mtu),
+            or_blank(
+                path.relay.as_ref().map(|relay| format!("via {relay}")).or(path.endpoint.clone()),
+            ),
+        ];
+        (style(&path.state), cells)
+    };
+    let header =
+        ["TUNNEL FROM", "TO", "STATE", "ROUND TRIP", "LOSS", "SENT", "RECEIVED", "MTU", "ENDPOINT"];
+    abridged(&header, paths.iter().map(row).collect(), all)
+}
+
+/// A long table keeps its first row, and those in trouble.
+fn abridged<const N: usize>(
+    header: &[&str; N],
+    rows: Vec<(Style, [String; N])>,
+    all: bool,
+) -> Result<String> {
+    let count = rows.len();
+    if all || count <= MOST_ROWS {
+        return table(header, rows);
+    }
+    let kept = Vec::from_iter(
+        rows.into_iter()
+            .enumerate()
+            .filter(|(at, (style, _))| *at == 0 || !style.is_plain())
+            .map(|(_, row)| row),
+    );
+    let rest = format!("and {} more in good order, which --all lists\n", count - kept.len());
+    Ok(table(header, kept)? + &rest)
+}
+
+fn style(state: &str) -> Style {
+    match state {
+        "Down" | "OneWay" | "Failed" | "Isolated" => BAD,
+        UNKNOWN | "Connecting" | "Damped" | "Draining" => DOUBTFUL,
+        _ => Style::new(),
+    }
+}
+
+fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 fn bytes(count: u64) -> String {
@@ -152,31 +176,20 @@ fn bytes(count: u64) -> String {
     )
 }
 
-/// Nothing, when there are no rows.
-fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> Result<String> {
-    let cell = |text: String| if text.is_empty() { "-".into() } else { printable(&text) };
-    let rows: String = rows.map(|row| row.map(cell).join("\t") + "\n").collect();
-    let mut aligned = TabWriter::new(Vec::new()).padding(3);
-    if !rows.is_empty() {
-        write!(aligned, "{}\n{rows}", header.join("\t"))?;
-    }
-    Ok(String::from_utf8(aligned.into_inner()?)?)
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
 
+    use jiff::Timestamp;
+
     use super::*;
+    use crate::installation::Snapshot;
 
     fn status_at(second: i64) -> String {
         let ready = json!([{ "type": "Ready", "status": "True", "reason": "Ready", "message": "", "lastTransitionTime": "1970-01-01T00:00:00Z" }]);
         let tunnel = json!({
             "member": "west", "slot": 0, "node": "west-1\u{1b}[2J", "state": "Up", "endpoint": "192.0.2.7:51830",
-            "mtu": 1420, "roundTripMicros": 1250, "sentBytes": 999, "receivedBytes": 3_670_016,
+            "mtu": 1420, "roundTripMicros": 1250, "lossPerMille": 23, "sentBytes": 999, "receivedBytes": 3_670_016,
         });
         let gateway = json!({
             "metadata": { "name": "east-1" }, "spec": { "slot": 0 },
@@ -187,8 +200,14 @@ mod tests {
             gateways: vec![from_value(gateway).unwrap()],
             peers: Vec::new(),
             nodes: Vec::new(),
+            led_at: Some(Timestamp::UNIX_EPOCH),
         };
-        let text = member(&snapshot, Timestamp::from_second(second).unwrap()).unwrap();
+        let text = member(
+            &Report::new(&snapshot, Default::default(), Timestamp::from_second(second).unwrap()),
+            false,
+        )
+        .unwrap();
+        let text = anstream::adapter::strip_str(&text).to_string();
         text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
     }
 
@@ -197,7 +216,7 @@ mod tests {
         let status = status_at(3);
         assert!(
             status.contains(
-                "\neast-1 west/west-1\\u{1b}[2J Up 1.2 ms 999 B 3.5 MiB 1420 192.0.2.7:51830\n"
+                "\neast-1 west/west-1\\u{1b}[2J Up 1.2 ms 2.3% 999 B 3.5 MiB 1420 192.0.2.7:51830\n"
             ),
             "{status}"
         );
@@ -211,9 +230,14 @@ mod tests {
     fn a_silent_gateway_reads_as_unknown_and_not_as_healthy() {
         let status = status_at(60);
         assert!(
-            status.contains("[2J Unknown - 999 B") && status.contains("\neast-1 Unknown 0"),
+            status.contains("[2J Unknown - - 999 B") && status.contains("\neast-1 Unknown 0"),
             "{status}"
         );
         assert!(status.contains("! gateway east-1 does not report"), "{status}");
+        assert!(
+            status.contains("\neast (this one) Unknown")
+                && status.contains("! no controller has led for 60s"),
+            "{status}"
+        );
     }
 }

@@ -21,6 +21,7 @@ pub const MAX_MEMBERS: u16 = 1023;
 #[kube(printcolumn = r#"{"name":"Index","type":"integer","jsonPath":".spec.index"}"#)]
 #[kube(printcolumn = r#"{"name":"Transit","type":"string","jsonPath":".spec.transitRanges"}"#)]
 #[kube(printcolumn = r#"{"name":"Aliases","type":"string","jsonPath":".spec.aliasRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct MembershipSpec {
     /// Unique in the set.
@@ -42,6 +43,7 @@ pub struct MembershipSpec {
 #[kube(printcolumn = r#"{"name":"Cable","type":"string","jsonPath":".spec.cable"}"#)]
 #[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
 #[kube(printcolumn = r#"{"name":"Version","type":"string","jsonPath":".spec.version"}"#)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AdvertisementSpec {
     /// The UID of the cluster's kube-system namespace. Empty while any cluster may take the name.
@@ -99,6 +101,9 @@ pub struct Candidate {
     /// A node's internal address, which is preferred to any other.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub private: bool,
+    /// It comes from an annotation or a LoadBalancer, so someone means it to work.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub configured: bool,
 }
 
 /// The addresses under which one member sees another.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,10 @@ use crate::{Alias, Range, Slot, broker::Gateway, settings::Network};
 #[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
 #[kube(
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Joined')].reason"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type=='Joined')].message"}"#
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct LocalClusterSpec {
@@ -73,6 +77,10 @@ pub struct LocalGateway {
 #[kube(
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Routed')].reason"}"#
 )]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type=='Routed')].message"}"#
+)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerClusterSpec {
     pub index: u16,
@@ -116,6 +124,10 @@ pub struct Sight {
 #[kube(
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Ready')].reason"}"#
 )]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type=='Ready')].message"}"#
+)]
 #[serde(rename_all = "camelCase")]
 pub struct TransitNodeSpec {
     /// The node's own address.
@@ -134,8 +146,14 @@ pub struct TransitNodeSpec {
 #[kube(derive = "PartialEq")]
 #[kube(printcolumn = r#"{"name":"Slot","type":"integer","jsonPath":".spec.slot"}"#)]
 #[kube(printcolumn = r#"{"name":"Driver","type":"string","jsonPath":".status.driver"}"#)]
+#[kube(printcolumn = r#"{"name":"Tunnels","type":"string","jsonPath":".status.tunnelsUp"}"#)]
+#[kube(printcolumn = r#"{"name":"Reported","type":"date","jsonPath":".status.observedAt"}"#)]
 #[kube(
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type=='Ready')].reason"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type=='Ready')].message"}"#
 )]
 pub struct GatewayNodeSpec {
     /// A spare has none.
@@ -153,6 +171,13 @@ pub struct GatewayNodeStatus {
     pub public_keys: Vec<String>,
     pub key_generation: u32,
     pub tunnels: Vec<Tunnel>,
+    /// For people, like `3/4`.
+    pub tunnels_up: String,
+    /// The transit addresses of this cluster's nodes with which no probes pass. At most 100.
+    #[schemars(with = "Vec<String>")]
+    pub silent_nodes: Vec<IpAddr>,
+    /// The latest changes of the tunnels, the oldest first.
+    pub history: Vec<PathChange>,
     /// When the tunnels were as described.
     pub observed_at: Option<Time>,
 }
@@ -170,6 +195,9 @@ pub struct Tunnel {
     /// It is up, but avoided for a while, because it has failed again and again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub damped: bool,
+    /// The remote gateway has asked to be avoided.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub draining: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
     /// The member and node that pass it on. A direct tunnel has none.
@@ -183,10 +211,25 @@ pub struct Tunnel {
     pub mtu: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub round_trip_micros: Option<u32>,
+    /// How many in a thousand of the remote gateway's latest probes did not arrive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_per_mille: Option<u16>,
     #[serde(default)]
     pub sent_bytes: u64,
     #[serde(default)]
     pub received_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PathChange {
+    pub time: MicroTime,
+    /// The remote gateway.
+    pub member: String,
+    pub node: String,
+    /// One word: a tunnel's state, or Draining, Damped, Trusted, Moved, Relayed, Resized or Removed.
+    pub change: String,
+    pub cause: String,
 }
 
 /// Connecting: never heard. OneWay: heard, but it does not hear us. Down: silent now.
@@ -218,6 +261,11 @@ impl PeerClusterSpec {
 
     pub fn is_accepted(&self) -> bool {
         !self.pod_ranges.is_empty() || !self.routed_alias_ranges.is_empty()
+    }
+
+    /// What leads from here to its pod at `real`.
+    pub fn address_of(&self, real: IpAddr) -> Option<IpAddr> {
+        self.pods_as_seen().iter().filter(|_| self.routed).find_map(|range| range.of(real))
     }
 
     /// Each of its pod ranges that is routed, with the range in which it is seen here.

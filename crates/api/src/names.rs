@@ -54,6 +54,9 @@ pub const DEVICE_PREFIX: &str = "tombolo";
 pub const GATEWAY_PROBE_PORT: u16 = 4803;
 pub const AGENT_PROBE_PORT: u16 = 4804;
 
+/// Where the daemons on a node keep what they last planned from.
+pub const AGENT_INPUTS_FILE: &str = "route-agent-inputs.json";
+pub const GATEWAY_INPUTS_FILE: &str = "gateway-inputs.json";
 /// Where a node keeps its keys and last inputs.
 pub const STATE_DIR: &str = "/var/lib/tombolo";
 

@@ -17,6 +17,7 @@ use crate::{
 #[kube(group = "tombolo.dev", version = "v1alpha1", kind = "SharedService", category = "tombolo")]
 #[kube(doc = "A service that a member exports.", namespaced)]
 #[kube(printcolumn = r#"{"name":"Type","type":"string","jsonPath":".spec.type"}"#)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct SharedServiceSpec {
     /// When the ServiceExport was made, in Unix seconds. The oldest wins a conflict.

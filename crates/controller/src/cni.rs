@@ -20,6 +20,9 @@ pub struct Cni {
     pub bypasses_host_routes: bool,
 }
 
+/// What to tell the user of [`Cni::bypasses_host_routes`].
+pub const BYPASS: &str = "Cilium's BPF host routing takes pods' packets past the host's routes, and so past Tombolo. Give Cilium the value bpf.hostLegacyRouting=true";
+
 type Data = BTreeMap<String, String>;
 
 impl Cni {

@@ -28,8 +28,10 @@ use tombolo_plan::{
 use crate::{
     broker::{Intent, Link, Roster},
     discovery::Discovery,
+    events::Events,
     gateways::Gateways,
     leave,
+    metrics::LeaderMetrics,
     nodes::NodeFacts,
     objects::{Objects, set_conditions},
     offers::Offers,
@@ -61,6 +63,7 @@ pub async fn run(client: Client) -> Infallible {
     let wakeup = Wakeup::default();
     let objects = Objects::watch(&client, &wakeup);
     let discovery = Discovery::new(&client, &wakeup);
+    let (mut events, metrics) = (Events::start(&client), LeaderMetrics::start());
     let mut leader = Leader {
         offers: Offers::watch(&client, &wakeup),
         service_cidrs: None,
@@ -76,7 +79,12 @@ pub async fn run(client: Client) -> Infallible {
     };
     let mut failures = 0;
     loop {
-        let Err(error) = leader.reconcile().await else {
+        if leader.objects.are_loaded() {
+            events.observe(&leader.objects);
+        }
+        let outcome = leader.reconcile().await;
+        metrics.record(&leader.objects, &leader.gateways.members_reached(&leader.objects));
+        let Err(error) = outcome else {
             failures = 0;
             let changes = [leader.discovery.next_change(), leader.gateways.next_change()];
             let due = changes.into_iter().flatten().fold(Instant::now() + RESURVEY, Instant::min);

@@ -6,9 +6,11 @@ pub mod broker;
 pub mod cni;
 mod discovery;
 mod election;
+mod events;
 mod gateways;
 mod leader;
 mod leave;
+mod metrics;
 pub mod nodes;
 mod objects;
 mod offers;
@@ -43,6 +45,7 @@ pub async fn run(
     let dns = dns
         .map(|(address, ttl)| dns::Server::start(&client, address, ttl, state, &wakeup))
         .transpose()?;
+    metrics::follow();
     let mut candidate = Candidate::new(&client, identity);
     tokio::select! {
         never = candidate.lead_when_elected(|| leader::run(client.clone())) => match never {},

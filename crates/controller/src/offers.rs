@@ -118,6 +118,7 @@ impl Offers {
             address,
             port,
             private: true,
+            configured: false,
         });
         let public =
             self.public_hosts(node, slot, lane, network).into_iter().flat_map(|(host, port)| {
@@ -136,6 +137,7 @@ impl Offers {
                     address,
                     port,
                     private: false,
+                    configured: !node.external_addresses.contains(&address),
                 })
             });
         let mut seen = BTreeSet::new();

@@ -1,6 +1,7 @@
 //! What every Tombolo daemon needs: watches, readiness, state files and shutdown.
 
 pub mod api;
+pub mod metrics;
 mod mirror;
 mod node_watch;
 mod queue;

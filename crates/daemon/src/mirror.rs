@@ -131,6 +131,10 @@ impl<K: Object> Mirror<K> {
         lock(&self.state).kind_is_missing
     }
 
+    pub fn count(&self) -> usize {
+        self.read(|store| store.objects.len())
+    }
+
     pub fn list(&self) -> Vec<Arc<K>> {
         self.read(|store| store.objects.values().cloned().collect())
     }

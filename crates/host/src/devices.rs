@@ -124,7 +124,7 @@ async fn create_vxlan(netlink: &Netlink, device: &Device, vxlan: &Vxlan) -> Resu
     created.with_context(|| format!("cannot create it on UDP port {}", vxlan.port))
 }
 
-fn info(link: &LinkMessage) -> &[LinkInfo] {
+pub fn info(link: &LinkMessage) -> &[LinkInfo] {
     attribute!(link.attributes, LinkAttribute::LinkInfo).map_or(&[], Vec::as_slice)
 }
 
@@ -137,7 +137,7 @@ fn is_vxlan(link: &LinkMessage, wanted: &Vxlan) -> bool {
 }
 
 /// Without the link-local ones, which the kernel makes.
-async fn addresses(netlink: &Netlink, family: Family) -> Result<Vec<(IpAddr, AddressMessage)>> {
+pub async fn addresses(netlink: &Netlink, family: Family) -> Result<Vec<(IpAddr, AddressMessage)>> {
     let mut request = AddressMessage::default();
     request.header.family = netlink::family(family);
     let replies = netlink.dump(GetAddress(request)).await?.into_iter();

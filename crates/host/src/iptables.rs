@@ -42,7 +42,7 @@ impl Backend {
     }
 
     /// The programs whose filter tables exist. Merely asking one could create its tables.
-    async fn in_use(self) -> Result<Vec<(Family, String)>> {
+    pub async fn in_use(self) -> Result<Vec<(Family, String)>> {
         let tables = match self {
             Self::Legacy => Vec::new(),
             Self::Nft => nftables::tables().await?,

@@ -1,5 +1,6 @@
 //! Makes a Linux host match a plan. It changes only what differs, and only what Tombolo owns.
 
+mod audit;
 mod devices;
 mod drift;
 mod iptables;
@@ -7,6 +8,7 @@ mod knock_socket;
 mod neighbours;
 mod netlink;
 mod nftables;
+mod obstacles;
 mod probe_socket;
 mod program;
 mod routes;
@@ -23,6 +25,7 @@ pub use self::{
     drift::Drift,
     knock_socket::{KnockSocket, Visit},
     nftables::counters,
+    obstacles::firewall_obstacles,
     probe_socket::{Arrival, ProbeSocket},
 };
 use self::{netlink::Netlink, nftables::OwnedTable};

@@ -37,6 +37,13 @@ impl Netlink {
         }
     }
 
+    pub async fn get(
+        &self,
+        request: RouteNetlinkMessage,
+    ) -> io::Result<Option<RouteNetlinkMessage>> {
+        Ok(self.request(request, 0).await?.pop())
+    }
+
     /// Creates something, or changes a link that exists.
     pub async fn create(&self, request: RouteNetlinkMessage) -> io::Result<()> {
         self.request(request, NLM_F_ACK | NLM_F_CREATE).await.map(drop)

@@ -56,7 +56,7 @@ impl OwnedTable {
         Ok(())
     }
 
-    async fn listing(&self) -> Result<Option<String>> {
+    pub async fn listing(&self) -> Result<Option<String>> {
         let output =
             program::output("nft", &["--terse", "list", "table", "inet", self.name], "").await?;
         Ok(output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned()))

@@ -27,21 +27,7 @@ type Indexes = BTreeMap<String, u32>;
 const MTU_LOCK: u32 = 1 << 2;
 
 pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) -> Result<()> {
-    let devices = [Owner::Agent, Owner::Gateway].into_iter().flat_map(Owner::devices);
-    let indexes = netlink.indexes(devices).await?;
-    let mut present = BTreeMap::new();
-    for family in Family::BOTH {
-        let mut request = RouteMessage::default();
-        request.header.address_family = netlink::family(family);
-        for reply in netlink.dump(GetRoute(request)).await? {
-            if let NewRoute(message) = reply
-                && !message.header.flags.contains(RouteFlags::Cloned)
-                && let Some(route) = read(&message, owner, &indexes)
-            {
-                present.insert(route, message);
-            }
-        }
-    }
+    let (indexes, present) = present(netlink, owner).await?;
 
     // Replace before deleting, so that a changed route is never absent.
     let mut failures = Failures::default();
@@ -70,6 +56,38 @@ pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Route>) ->
         }
     }
     failures.into_result()
+}
+
+/// Those of `wanted` for whose destination their table has no route, whatever its next hops.
+pub async fn missing<'a>(
+    netlink: &Netlink,
+    owner: Owner,
+    wanted: &'a BTreeSet<Route>,
+) -> Result<Vec<&'a Route>> {
+    let present: BTreeSet<_> = present(netlink, owner).await?.1.keys().map(key).collect();
+    Ok(wanted.iter().filter(|route| !present.contains(&key(route))).collect())
+}
+
+pub async fn present(
+    netlink: &Netlink,
+    owner: Owner,
+) -> Result<(Indexes, BTreeMap<Route, RouteMessage>)> {
+    let devices = [Owner::Agent, Owner::Gateway].into_iter().flat_map(Owner::devices);
+    let indexes = netlink.indexes(devices).await?;
+    let mut present = BTreeMap::new();
+    for family in Family::BOTH {
+        let mut request = RouteMessage::default();
+        request.header.address_family = netlink::family(family);
+        for reply in netlink.dump(GetRoute(request)).await? {
+            if let NewRoute(message) = reply
+                && !message.header.flags.contains(RouteFlags::Cloned)
+                && let Some(route) = read(&message, owner, &indexes)
+            {
+                present.insert(route, message);
+            }
+        }
+    }
+    Ok((indexes, present))
 }
 
 pub fn table(message: &RouteMessage, owner: Owner) -> Option<Table> {

@@ -20,17 +20,10 @@ use crate::{
 pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Rule>) -> Result<()> {
     let mut missing = wanted.clone();
     let mut failures = Failures::default();
-    for family in Family::BOTH {
-        let mut request = RuleMessage::default();
-        request.header.family = netlink::family(family);
-        for reply in netlink.dump(GetRule(request)).await? {
-            if let NewRule(message) = reply
-                && let Some(rule) = read(&message, owner).filter(|rule| rule.family == family)
-                && !missing.remove(&rule)
-            {
-                let deleted = netlink.delete(DelRule(write(&rule))).await;
-                failures.note(deleted.with_context(|| format!("deleting {rule:?}")));
-            }
+    for rule in present(netlink, owner).await? {
+        if !missing.remove(&rule) {
+            let deleted = netlink.delete(DelRule(write(&rule))).await;
+            failures.note(deleted.with_context(|| format!("deleting {rule:?}")));
         }
     }
     for rule in missing {
@@ -39,6 +32,20 @@ pub async fn apply(netlink: &Netlink, owner: Owner, wanted: &BTreeSet<Rule>) -> 
         failures.note(added.with_context(|| format!("adding {rule:?}")));
     }
     failures.into_result()
+}
+
+pub async fn present(netlink: &Netlink, owner: Owner) -> Result<Vec<Rule>> {
+    let mut present = Vec::new();
+    for family in Family::BOTH {
+        let mut request = RuleMessage::default();
+        request.header.family = netlink::family(family);
+        for reply in netlink.dump(GetRule(request)).await? {
+            if let NewRule(message) = reply {
+                present.extend(read(&message, owner).filter(|rule| rule.family == family));
+            }
+        }
+    }
+    Ok(present)
 }
 
 pub fn read(message: &RuleMessage, owner: Owner) -> Option<Rule> {

@@ -31,7 +31,7 @@ pub fn remote_gateway(member: &str, index: u16, slot: u8) -> Gateway {
             slot: lane,
             public_key,
             port,
-            candidates: vec![Candidate { address, port, private: true }],
+            candidates: vec![Candidate { address, port, private: true, configured: false }],
         }
     };
     Gateway {

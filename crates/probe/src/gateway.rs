@@ -96,6 +96,16 @@ impl GatewayProbes {
         self.review_standing();
     }
 
+    /// The cluster's nodes, each of which should keep asking.
+    pub fn expect_nodes(&mut self, nodes: impl IntoIterator<Item = IpAddr>) {
+        self.watchers.expect(nodes, self.clock.now());
+    }
+
+    /// Those that have long not asked, or have not heard the answers.
+    pub fn silent_nodes(&self) -> impl Iterator<Item = IpAddr> {
+        self.watchers.silent(self.clock.now())
+    }
+
     /// Nodes prefer a gateway that needs no relay.
     pub fn set_relayed(&mut self, lanes: BTreeSet<IpAddr>) {
         self.relayed = lanes;
@@ -177,7 +187,9 @@ impl GatewayProbes {
                 }
                 let answer = message.answer(Duration::ZERO, self.standing, self.reach.clone());
                 self.outbox.push((Recipient::Node(from), answer));
-                self.watchers.handle_query(from, message, now);
+                if self.watchers.handle_query(from, message, now) {
+                    self.changed.insert(from);
+                }
             }
             _ => {}
         }
@@ -209,7 +221,7 @@ impl GatewayProbes {
         std::mem::take(&mut self.outbox)
     }
 
-    /// The lanes whose health or standing has changed.
+    /// The lanes whose health or standing has changed, and the nodes that are heard again.
     pub fn poll_changes(&mut self) -> BTreeSet<IpAddr> {
         std::mem::take(&mut self.changed)
     }

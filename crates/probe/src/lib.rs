@@ -8,6 +8,7 @@
 mod damper;
 mod gateway;
 mod knock;
+mod loss;
 mod message;
 mod node;
 mod path;

@@ -12,6 +12,7 @@
 //! | 2 | the time that it wishes for, in both directions |
 //! | 1 + n | a length and a bitmap: the members that the sender reaches |
 //! | 1 + n | the same: those of them that it reaches by doubtful lanes only |
+//! | 2, between gateways only | a number that grows by one with each message |
 //!
 //! Unknown flags and trailing bytes are ignored, so that later versions can add to it.
 
@@ -33,6 +34,7 @@ pub struct Message {
     pub wished_pace: Duration,
     pub standing: Standing,
     pub reach: Reach,
+    pub sequence: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +56,7 @@ pub enum Standing {
 }
 
 /// A buffer of this size holds all that this version reads of a message.
-pub const MAX_MESSAGE: usize = 19 + 2 * u8::MAX as usize;
+pub const MAX_MESSAGE: usize = 21 + 2 * u8::MAX as usize;
 
 pub(crate) const MAGIC: [u8; 3] = [b'T', b'B', 1];
 const HEARS_YOU: u8 = 1;
@@ -73,6 +75,7 @@ impl Message {
             wished_pace: Duration::ZERO,
             standing,
             reach,
+            sequence: None,
         }
     }
 
@@ -92,6 +95,7 @@ impl Message {
             &millis(self.wished_pace),
             &bitmap(self.reach.keys()),
             &bitmap(doubtful.map(|(index, _)| index)),
+            &Vec::from_iter(self.sequence.into_iter().flat_map(u16::to_be_bytes)),
         ]
         .concat()
     }
@@ -103,7 +107,7 @@ impl Message {
         let (&pace, rest) = rest.split_first_chunk()?;
         let (&wished_pace, rest) = rest.split_first_chunk()?;
         let (reached, rest) = split_bitmap(rest)?;
-        let (doubtful, _) = split_bitmap(rest)?;
+        let (doubtful, rest) = split_bitmap(rest)?;
         let millis = |bytes| Duration::from_millis(u16::from_be_bytes(bytes).into());
         let doubt = |in_doubt| if in_doubt { Standing::Doubtful } else { Standing::Good };
         let members = (0..).take(reached.len() * 8).filter(|index| is_set(reached, *index));
@@ -119,6 +123,7 @@ impl Message {
                 doubt(flags & DOUBTFUL != 0)
             },
             reach: members.map(|index| (index, doubt(is_set(doubtful, index)))).collect(),
+            sequence: rest.first_chunk().map(|bytes| u16::from_be_bytes(*bytes)),
         })
     }
 }
@@ -175,6 +180,7 @@ mod tests {
             wished_pace: pace,
             standing: Good,
             reach: Reach::new(),
+            sequence: None,
         };
         assert_eq!(query.answer(Duration::from_micros(2), Draining, reach()).encode(), ANSWER);
     }
@@ -192,12 +198,13 @@ mod tests {
         fn a_message_survives_the_wire(
             clock: u32,
             echo: Option<u32>,
+            sequence: Option<u16>,
             paces: [u16; 2],
             standing in select(vec![Good, Doubtful, Draining]),
             reach in prop::collection::btree_map(0u16..1024, select(vec![Good, Doubtful]), 0..300),
         ) {
             let [pace, wished_pace] = paces.map(|millis| Duration::from_millis(millis.into()));
-            let message = Message { kind: Kind::Lane, clock, echo, pace, wished_pace, standing, reach };
+            let message = Message { kind: Kind::Lane, clock, echo, pace, wished_pace, standing, reach, sequence };
             prop_assert_eq!(Message::decode(&message.encode()), Some(message));
         }
     }

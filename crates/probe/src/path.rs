@@ -5,7 +5,7 @@ mod tests;
 
 use std::time::Duration;
 
-use crate::{Kind, Message, Reach, Standing, Timers, damper::Damper, message::micros};
+use crate::{Kind, Message, Reach, Standing, Timers, damper::Damper, loss::Loss, message::micros};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -30,6 +30,9 @@ pub struct Path {
     /// The bytes received, as last read since the probes went missing.
     traffic: Option<u64>,
     round_trip: Option<Duration>,
+    loss: Loss,
+    /// The number of the next probe.
+    sequence: u16,
     damper: Damper,
     is_damped: bool,
     sent_at: Duration,
@@ -61,6 +64,11 @@ impl Path {
         self.while_up().and(self.round_trip)
     }
 
+    /// How many in a thousand of the other end's latest probes were lost, while the path is up.
+    pub fn loss_per_mille(&self) -> Option<u16> {
+        self.while_up().and(self.loss.per_mille())
+    }
+
     pub(crate) fn new(timers: Timers, now: Duration) -> Self {
         Self {
             timers,
@@ -69,6 +77,8 @@ impl Path {
             alive_at: now,
             traffic: None,
             round_trip: None,
+            loss: Loss::default(),
+            sequence: 0,
             damper: Damper::default(),
             is_damped: false,
             sent_at: now,
@@ -95,6 +105,7 @@ impl Path {
         let (pace, health) = (self.pace(), message.echo.map_or(Health::OneWay, |_| Health::Up));
         // By what the other end said before: one that has started afresh is no longer draining.
         self.set_health(health, now);
+        message.sequence.into_iter().for_each(|sequence| self.loss.handle_arrival(sequence));
         (self.last, self.alive_at, self.traffic) = (Some((message, now)), now, None);
         if self.pace() != pace {
             self.hurry();
@@ -142,12 +153,23 @@ impl Path {
         is_due
     }
 
-    pub(crate) fn probe(&self, kind: Kind, standing: Standing, now: Duration) -> Message {
+    pub(crate) fn probe(&mut self, kind: Kind, standing: Standing, now: Duration) -> Message {
         let echo = self.last.as_ref().filter(|_| self.hears()).map(|(message, heard_at)| {
             message.clock.wrapping_add(micros(now.saturating_sub(*heard_at)))
         });
         let (pace, wished_pace) = (self.pace(), self.timers.interval);
-        Message { kind, clock: micros(now), echo, pace, wished_pace, standing, reach: Reach::new() }
+        self.sequence = self.sequence.wrapping_add(1);
+        let sequence = (kind == Kind::Lane).then_some(self.sequence);
+        Message {
+            kind,
+            clock: micros(now),
+            echo,
+            pace,
+            wished_pace,
+            standing,
+            reach: Reach::new(),
+            sequence,
+        }
     }
 
     /// What the other end reaches, and how well that serves over this path.
@@ -163,7 +185,7 @@ impl Path {
                 Health::Up => self.damper.rise(now),
                 _ => self.damper.fall(announced, self.timers.longest_hold, now),
             }
-            self.health = health;
+            (self.health, self.loss) = (health, Loss::default());
             self.hurry();
         }
         self.is_damped = self.damper.holds(self.timers.longest_hold, now);

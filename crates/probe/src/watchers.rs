@@ -6,19 +6,37 @@ use crate::{Message, Reach, Standing};
 
 /// Times are durations since any fixed moment.
 #[derive(Default)]
-pub(crate) struct Watchers(BTreeMap<IpAddr, (Message, Duration)>);
+pub(crate) struct Watchers {
+    queries: BTreeMap<IpAddr, (Message, Duration)>,
+    /// Each node that should ask, and when it counts as silent unless it says that it hears an answer.
+    deadlines: BTreeMap<IpAddr, Duration>,
+}
 
 /// Longer than a route agent takes to restart.
 const MEMORY: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Watchers {
-    pub fn handle_query(&mut self, from: IpAddr, query: Message, now: Duration) {
-        self.0.insert(from, (query, now));
+    pub fn expect(&mut self, nodes: impl IntoIterator<Item = IpAddr>, now: Duration) {
+        let deadline = |node| (node, self.deadlines.get(&node).copied().unwrap_or(now + MEMORY));
+        self.deadlines = nodes.into_iter().map(deadline).collect();
+    }
+
+    pub fn silent(&self, now: Duration) -> impl Iterator<Item = IpAddr> {
+        self.deadlines.iter().filter(move |(_, deadline)| now >= **deadline).map(|(node, _)| *node)
+    }
+
+    /// Says whether this ends a silence.
+    pub fn handle_query(&mut self, from: IpAddr, query: Message, now: Duration) -> bool {
+        let next = now + PATIENCE + 4 * query.pace;
+        let deadline = self.deadlines.get_mut(&from).filter(|_| query.echo.is_some());
+        self.queries.insert(from, (query, now));
+        deadline.is_some_and(|deadline| now >= std::mem::replace(deadline, next))
     }
 
     /// Whether any node but `these` said, when it last asked, that it hears the gateway.
     pub fn any_hears_but(&self, these: [IpAddr; 2]) -> bool {
-        self.0.iter().any(|(node, (query, _))| query.echo.is_some() && !these.contains(node))
+        self.queries.iter().any(|(node, (query, _))| query.echo.is_some() && !these.contains(node))
     }
 
     /// A new answer to each node's last query.
@@ -28,16 +46,16 @@ impl Watchers {
         reach: &Reach,
         now: Duration,
     ) -> Vec<(IpAddr, Message)> {
-        self.0.retain(|_, (_, asked)| now < *asked + MEMORY);
+        self.queries.retain(|_, (_, asked)| now < *asked + MEMORY);
         let answer = |(node, (query, asked)): (&IpAddr, &(Message, Duration))| {
             (*node, query.answer(now.saturating_sub(*asked), standing, reach.clone()))
         };
-        self.0.iter().map(answer).collect()
+        self.queries.iter().map(answer).collect()
     }
 
     /// Whether every node has asked, and so been answered, after `moment`, or has been silent for
     /// so long that it must be gone. A node whose agent is restarting goes on sending traffic here.
     pub fn all_know_of(&self, moment: Duration, now: Duration) -> bool {
-        self.0.values().all(|(_, asked)| *asked > moment || now >= *asked + MEMORY)
+        self.queries.values().all(|(_, asked)| *asked > moment || now >= *asked + MEMORY)
     }
 }

@@ -85,6 +85,19 @@ async fn keep(client: &Client, configure: bool, board: &Board) -> Infallible {
     }
 }
 
+/// Where CoreDNS forwards the names that it does not know, as its Corefile says it. Empty if that cannot be read.
+pub async fn upstreams(client: &Client) -> Vec<String> {
+    for name in CONFIG_MAPS {
+        let map = bounded(config_maps(client).get(name)).await.ok();
+        if let Some(text) = map.and_then(|map| map.data?.remove(layout::COREFILE)) {
+            return corefile::Corefile::parse(&text)
+                .map(|parsed| parsed.upstreams)
+                .unwrap_or_default();
+        }
+    }
+    Vec::new()
+}
+
 /// Takes the block out wherever it is.
 pub async fn unwire(client: &Client) -> Result<()> {
     let mut maps = BTreeMap::new();

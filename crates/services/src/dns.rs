@@ -1,5 +1,6 @@
 //! The name server for `clusterset.local`. Every controller replica runs one. It never forwards.
 
+pub mod client;
 mod reply;
 mod source;
 #[cfg(test)]
@@ -18,7 +19,6 @@ use tokio::{
 };
 use tombolo_daemon::{StateDir, Task, Wakeup};
 
-pub(crate) use self::zone::NAME_SERVER;
 use self::{reply::Transport, source::Source};
 
 pub struct Server {

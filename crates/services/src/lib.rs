@@ -31,6 +31,8 @@ use tombolo_api::{
 use tombolo_daemon::{Task, Wakeup, lock};
 
 pub use self::{
+    coredns::upstreams,
+    key::OWNER_LABEL,
     plan::export::is_foreign,
     retire::{retire, withdraw},
 };

@@ -53,7 +53,7 @@ ports:
   wireguard: 51830
   # UDP, inside a gateway's node only.
   knocks: 4805
-  # TCP, on each node's loopback, for the kubelet's probes.
+  # TCP, on each node's loopback, for the kubelet's probes and for metrics.
   gatewayHealth: 4803
   routeAgentHealth: 4804
 
@@ -114,6 +114,25 @@ routeAgent:
 
 # error, warn, info, debug or trace.
 logLevel: info
+# text or json.
+logFormat: text
+
+# Every pod serves /metrics. The controllers do so on their own address, on port 8080.
+metrics:
+  # Gateways and route agents serve on their node's loopback. With this, or with the PodMonitor,
+  # they serve on all its addresses, at ports.gatewayHealth and ports.routeAgentHealth.
+  onNodes: false
+  # These two need the Prometheus Operator's CRDs. Its Prometheus may select them by their labels.
+  podMonitor:
+    enabled: false
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 # Leave the set and clean the nodes, but stay installed. For tools that run no Helm hooks.
 leave: false

@@ -18,6 +18,7 @@ fn lane(member: &str, member_index: u16, candidates: &[&str]) -> Lane {
         address: at(text).ip(),
         port: at(text).port(),
         private: *text == PRIVATE,
+        configured: false,
     };
     Lane {
         member: member.into(),

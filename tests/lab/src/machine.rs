@@ -43,8 +43,9 @@ impl Machine {
         let (name, address) = (self.host.name(), self.host.address());
         self.write("etc/hosts", &format!("127.0.0.1 localhost\n{address} {name}\n"))?;
         self.write("etc/machine-id", &format!("{:032x}\n", address.to_bits()))?;
-        // Nothing answers there, but CoreDNS needs an upstream that is not itself.
-        self.write("etc/resolv.conf", &format!("nameserver {}\n", site.router().address()))
+        // The site's resolver, on its control plane, knows no name at all.
+        let [a, b, c, _] = site.router().address().octets();
+        self.write("etc/resolv.conf", &format!("nameserver {a}.{b}.{c}.10\n"))
     }
 
     /// Writes to the disk. The machine must be off if the file is in `etc/`, which is an overlay's upper layer.

@@ -41,13 +41,16 @@ impl Credential {
     /// The credential in the `local` cluster, if it came from `invitation`.
     pub async fn load(local: &Client, invitation: &Invitation) -> Result<Option<Self>> {
         let secret = bounded(api::ours::<Secret>(local).get_opt(CREDENTIAL_SECRET)).await?;
-        let bytes = secret.and_then(|secret| secret.data?.remove(KEY));
-        let stored = bytes.and_then(|bytes| serde_json::from_slice::<Self>(&bytes.0).ok());
+        let stored = secret.as_ref().and_then(Self::in_secret);
         Ok(stored.filter(|stored| {
             stored.cluster_set == invitation.cluster_set
                 && stored.namespace == invitation.namespace
                 && stored.service_account == invitation.service_account
         }))
+    }
+
+    pub(crate) fn in_secret(secret: &Secret) -> Option<Self> {
+        serde_json::from_slice(&secret.data.as_ref()?.get(KEY)?.0).ok()
     }
 
     /// Asks the `broker` for a token of the account that `invitation` names.

@@ -12,6 +12,8 @@ pub struct Corefile {
     pub imports: Vec<String>,
     /// Whether it serves `clusterset.local` already.
     pub serves_zone: bool,
+    /// Where the server that answers for the cluster sends all other names.
+    pub upstreams: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +44,7 @@ const BOM: char = '\u{feff}';
 struct Server {
     keys: Vec<String>,
     bind: Vec<String>,
+    upstreams: Vec<String>,
     has_kubernetes: bool,
 }
 
@@ -76,6 +79,17 @@ impl Corefile {
                         corefile.serves_zone |=
                             words.iter().any(|word| word.trim_end_matches('.') == ZONE);
                     }
+                    ("forward", 1, Some(server))
+                        if starts_directive
+                            && words.get(at + 1).is_some_and(|zone| zone == ".") =>
+                    {
+                        server.upstreams.extend(
+                            words[at + 2..]
+                                .iter()
+                                .take_while(|w| !["{", "}"].contains(&w.as_str()))
+                                .cloned(),
+                        );
+                    }
                     ("bind", 1, Some(server)) if starts_directive => {
                         server.bind.extend(
                             words[at + 1..]
@@ -102,6 +116,7 @@ impl Corefile {
         if let Some(main) = main {
             let port = main.zones().next().and_then(|(_, port)| port);
             corefile.listener = Listener { port, bind: main.bind.clone() };
+            corefile.upstreams.clone_from(&main.upstreams);
         }
         Ok(corefile)
     }

@@ -12,7 +12,7 @@ pub const CONFIG_MAPS: [&str; 5] =
     ["coredns", "rke2-coredns-rke2-coredns", "node-local-dns", "nodelocaldns", CUSTOM];
 const CUSTOM: &str = "coredns-custom";
 const CUSTOM_KEY: &str = "tombolo.server";
-const COREFILE: &str = "Corefile";
+pub const COREFILE: &str = "Corefile";
 
 /// Those of [`CONFIG_MAPS`] that exist.
 pub type Maps = BTreeMap<&'static str, ConfigMap>;

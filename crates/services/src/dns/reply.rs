@@ -6,6 +6,8 @@ use hickory_proto::{
     serialize::binary::{BinEncodable, BinEncoder},
 };
 
+use tombolo_daemon::metrics::Counters;
+
 use super::zone::{self, Asked, Imports, Lookup};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +20,9 @@ pub enum Transport {
 const MAX_DATAGRAM: u16 = 1232;
 const SMALLEST_RECORD: u16 = 16;
 
+static ANSWERS: Counters =
+    Counters::new("dns_answers_total", "Answers for clusterset.local.", &["code"]);
+
 /// Nothing for what is not a query: answering it could start a loop.
 pub fn to(query: &[u8], transport: Transport, imports: &impl Imports, ttl: u32) -> Option<Vec<u8>> {
     let query =
@@ -27,6 +32,7 @@ pub fn to(query: &[u8], transport: Transport, imports: &impl Imports, ttl: u32) 
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata = Metadata::response_from_request(&query.metadata);
     reply.metadata.response_code = answer(&query, &mut reply, limit, imports, ttl);
+    ANSWERS.add([reply.metadata.response_code.to_str()], 1.0);
     if query.edns.is_some() {
         reply.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM);
     }

@@ -11,7 +11,9 @@ use kube::Client;
 use serde::{Deserialize, Serialize};
 use tokio::{task::spawn_blocking, time::sleep};
 use tombolo_api::{mcs::ServiceImport, names::MANAGED_LABEL};
-use tombolo_daemon::{Grouping, Mirror, OnBreak, Queue, StateDir, Task, Wakeup, lock};
+use tombolo_daemon::{
+    Grouping, Mirror, OnBreak, Queue, StateDir, Task, Wakeup, lock, metrics::Gauges,
+};
 
 use super::zone::Imports;
 use crate::key::{self, HEADLESS_LABEL};
@@ -32,6 +34,9 @@ struct Kept {
 /// It lasts as long as the pod, so only the version that wrote it reads it.
 const FILE: &str = "dns.json";
 const SAVE_PERIOD: Duration = Duration::from_secs(3);
+
+static IMPORTS: Gauges =
+    Gauges::new("service_imports", "The services that this replica has names for.", &[]);
 
 impl Source {
     /// The task keeps the file current.
@@ -65,6 +70,7 @@ impl Source {
             if !self.is_loaded() {
                 continue;
             }
+            IMPORTS.set(self.imports.count() as f64);
             let was_stale = !std::mem::take(&mut *lock(&self.kept)).is_empty();
             if changes.clear() || was_stale {
                 let kept = |key: String| {

@@ -8,7 +8,7 @@ use hickory_proto::rr::{
 };
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
-use tombolo_api::mcs::{ImportType, SOURCE_CLUSTER_LABEL, ServiceImport, ZONE};
+use tombolo_api::mcs::{ImportType, NAME_SERVER, SOURCE_CLUSTER_LABEL, ServiceImport, ZONE};
 
 /// What the zone is made from, by key.
 pub trait Imports {
@@ -40,9 +40,6 @@ struct Backend<'a> {
     /// Name, protocol and number.
     ports: &'a [(&'a str, &'a str, u16)],
 }
-
-/// Named in the SOA, by which a query can tell this server from another for the same zone.
-pub const NAME_SERVER: &str = "tombolo.clusterset.local.";
 
 pub fn look_up(name: &Name, asked: Asked, imports: &impl Imports, ttl: u32) -> Lookup {
     let labels: Vec<String> =

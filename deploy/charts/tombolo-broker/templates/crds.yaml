@@ -26,6 +26,9 @@ spec:
     - jsonPath: .spec.aliasRanges
       name: Aliases
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -94,6 +97,9 @@ spec:
     - jsonPath: .spec.version
       name: Version
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -151,6 +157,9 @@ spec:
                               properties:
                                 address:
                                   type: string
+                                configured:
+                                  description: It comes from an annotation or a LoadBalancer, so someone means it to work.
+                                  type: boolean
                                 port:
                                   format: uint16
                                   maximum: 65535.0
@@ -313,6 +322,9 @@ spec:
     - jsonPath: .spec.type
       name: Type
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
     name: v1alpha1
     schema:
       openAPIV3Schema:

@@ -7,6 +7,8 @@ capabilities, and hostPaths (a list of dicts of name, path, type and, if it diff
 {{- $hostPaths := concat .hostPaths (list
   (dict "name" "state" "path" "/var/lib/tombolo" "type" "DirectoryOrCreate")
   (dict "name" "sysctls" "path" "/proc/sys/net" "type" "Directory" "mountPath" "/host/proc/sys/net")) }}
+{{- $values := .root.Values.AsMap }}
+{{- $isScraped := or (dig "metrics" "onNodes" false $values) (dig "metrics" "podMonitor" "enabled" false $values) }}
 {{- include "tombolo.account" .name }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -53,8 +55,13 @@ spec:
             - run
             - {{ .name }}
             - --name=$(NODE_NAME)
-            - --listen=127.0.0.1:{{ .healthPort }}
+            - --listen={{ ternary "0.0.0.0" "127.0.0.1" $isScraped }}:{{ .healthPort }}
             - --log-level={{ .root.Values.logLevel }}
+            - --log-format={{ default "text" .root.Values.logFormat }}
+          {{- if $isScraped }}
+          ports:
+            - {name: metrics, containerPort: {{ .healthPort }}}
+          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

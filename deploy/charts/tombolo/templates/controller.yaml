@@ -38,10 +38,13 @@ spec:
             - --name=$(POD_NAME)
             - --listen=0.0.0.0:8080
             - --log-level={{ .Values.logLevel }}
+            - --log-format={{ default "text" .Values.logFormat }}
             {{- if .Values.services.enabled }}
             - --dns-listen=0.0.0.0:5353
             - --dns-ttl={{ .Values.services.dns.ttl }}
             {{- end }}
+          ports:
+            - {name: metrics, containerPort: 8080}
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

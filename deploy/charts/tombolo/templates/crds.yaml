@@ -29,6 +29,13 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Joined')].reason
       name: State
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=='Joined')].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -355,6 +362,13 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Routed')].reason
       name: State
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=='Routed')].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -402,6 +416,9 @@ spec:
                               properties:
                                 address:
                                   type: string
+                                configured:
+                                  description: It comes from an annotation or a LoadBalancer, so someone means it to work.
+                                  type: boolean
                                 port:
                                   format: uint16
                                   maximum: 65535.0
@@ -613,6 +630,13 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: State
       type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=='Ready')].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -725,8 +749,21 @@ spec:
     - jsonPath: .status.driver
       name: Driver
       type: string
+    - jsonPath: .status.tunnelsUp
+      name: Tunnels
+      type: string
+    - jsonPath: .status.observedAt
+      name: Reported
+      type: date
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: State
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=='Ready')].message
+      name: Message
+      priority: 1
       type: string
     name: v1alpha1
     schema:
@@ -799,6 +836,33 @@ spec:
                 default: ""
                 description: "What runs the cable: `kernel` or `embedded`. Empty while there is no tunnel."
                 type: string
+              history:
+                default: []
+                description: The latest changes of the tunnels, the oldest first.
+                items:
+                  properties:
+                    cause:
+                      type: string
+                    change:
+                      description: "One word: a tunnel's state, or Draining, Damped, Trusted, Moved, Relayed, Resized or Removed."
+                      type: string
+                    member:
+                      description: The remote gateway.
+                      type: string
+                    node:
+                      type: string
+                    time:
+                      description: MicroTime is version of Time with microsecond level precision.
+                      format: date-time
+                      type: string
+                  required:
+                  - cause
+                  - change
+                  - member
+                  - node
+                  - time
+                  type: object
+                type: array
               keyGeneration:
                 default: 0
                 format: uint32
@@ -815,6 +879,14 @@ spec:
                 items:
                   type: string
                 type: array
+              silentNodes:
+                default: []
+                description: >-
+                  The transit addresses of this cluster's nodes with which no probes pass. At
+                  most 100.
+                items:
+                  type: string
+                type: array
               tunnels:
                 default: []
                 items:
@@ -823,9 +895,19 @@ spec:
                     damped:
                       description: It is up, but avoided for a while, because it has failed again and again.
                       type: boolean
+                    draining:
+                      description: The remote gateway has asked to be avoided.
+                      type: boolean
                     endpoint:
                       nullable: true
                       type: string
+                    lossPerMille:
+                      description: How many in a thousand of the remote gateway's latest probes did not arrive.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     member:
                       type: string
                     mtu:
@@ -880,6 +962,10 @@ spec:
                   - state
                   type: object
                 type: array
+              tunnelsUp:
+                default: ""
+                description: For people, like `3/4`.
+                type: string
             type: object
         required:
         - spec

@@ -112,6 +112,11 @@ impl Cluster {
             ),
         )?;
         self.add_controller_manager(self.spec.cni != Cni::Aws)?;
+        if self.spec.nodes > 0 {
+            self.control_plane
+                .write("etc/Corefile", ". {\n template ANY ANY {\n rcode NXDOMAIN\n }\n}\n")?;
+            add("coredns", "-conf /etc/Corefile".into())?;
+        }
         add(
             "kube-scheduler",
             format!(

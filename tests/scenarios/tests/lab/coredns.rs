@@ -138,8 +138,7 @@ fn fault_22_for_a_renamed_config_map_the_status_gives_a_block_that_works(
 fn fault_23_a_dead_upstream_resolver_does_not_stall_clusterset_names(world: &World) -> Result<()> {
     world.members_with_dns(&THREE)?;
     let silence = "chain silence { type filter hook input priority filter; meta l4proto { tcp, udp } th dport 53 drop; }";
-    let router = world.cluster("north").router();
-    let _silent = stage::firewall(&router, silence)?;
+    let _silent = stage::firewall(&world.cluster("north").control_plane(), silence)?;
     equal(world.look_up("north", VERSION, RecordType::TXT)?, ["1.0.0"])?;
     equal(
         world.look_up("north", "absent.default.svc.clusterset.local.", RecordType::A)?,

@@ -91,12 +91,12 @@ fn run((name, scenario): Scenario) -> Result<(), Failed> {
     let kept =
         shared.take().and_then(|(world, was_mixed)| (was_mixed == is_mixed).then_some(world));
     let must_join = is_mixed && kept.is_none();
-let world = kept
+    let world = kept
         .map_or_else(if is_mixed { mixed::start } else { World::start }, Ok)
         .map_err(|error| format!("{error:#}"))?;
     let started = Instant::now();
     let joined = if must_join { mixed::join_all(&world) } else { Ok(()) };
-let Err(error) = joined.and_then(|()| scenario(&world)) else {
+    let Err(error) = joined.and_then(|()| scenario(&world)) else {
         eprint!("[{} s] ", started.elapsed().as_secs());
         *shared = Some((world, is_mixed));
         return Ok(());

@@ -1,0 +1,123 @@
+//! Reads the host for people who look for a fault. It changes nothing.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use anyhow::{Context, Result};
+use netlink_packet_route::{
+    RouteNetlinkMessage::{GetRoute, NewRoute},
+    link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo},
+    route::{RouteAttribute, RouteFlags, RouteMessage},
+};
+use tombolo_api::{Family, Range};
+use tombolo_plan::host::HostPlan;
+
+use crate::{
+    Host, devices,
+    netlink::{self, attribute},
+    routes, rules,
+};
+
+impl Host {
+    /// What `plan` has and the kernel lacks. Next hops are left out, since they follow the probes.
+    pub async fn missing(&self, plan: &HostPlan) -> Result<Vec<String>> {
+        let mut missing = Vec::new();
+        let addresses = devices::addresses(&self.netlink, Family::V4).await?;
+        for device in &plan.devices {
+            let link = self.netlink.link_named(&device.name).await?;
+            match link.filter(|link| link.header.flags.contains(LinkFlags::Up)) {
+                None => missing.push(format!("the device {}", device.name)),
+                Some(link)
+                    if !addresses.iter().any(|(address, on)| {
+                        (*address, on.header.index) == (device.address, link.header.index)
+                    }) =>
+                {
+                    missing.push(format!("the address {} on {}", device.address, device.name));
+                }
+                Some(_) => {}
+            }
+        }
+        let present = rules::present(&self.netlink, self.owner).await?;
+        let lost = plan.rules.iter().filter(|rule| !present.contains(rule));
+        missing.extend(
+            lost.map(|rule| format!("the {} policy rule {}", rule.family.name(), rule.priority)),
+        );
+        let lost = routes::missing(&self.netlink, self.owner, &plan.routes).await?;
+        missing.extend(lost.iter().map(|route| {
+            format!("the route to {} in table {}", route.destination, route.table as u32)
+        }));
+
+        let (table, listing) = (self.owner.firewall_table(), self.table.listing().await?);
+        match (&plan.firewall, listing) {
+            (Some(_), None) => missing.push(format!("the nftables table {table}")),
+            (Some(wanted), Some(listing)) => {
+                let present = chain_lengths(&listing);
+                let short = chain_lengths(wanted)
+                    .into_iter()
+                    .filter(|(chain, length)| present.get(chain) < Some(length));
+                missing.extend(short.map(|(chain, _)| {
+                    format!("rules of the chain {chain} in the nftables table {table}")
+                }));
+            }
+            (None, _) => {}
+        }
+        missing.dedup();
+        Ok(missing)
+    }
+
+    /// The device by which this host's own packets leave for `address`, with the port if it is VXLAN, and the table.
+    pub async fn way_to(&self, address: IpAddr) -> Result<(String, u32)> {
+        let mut request = RouteMessage::default();
+        request.header.address_family = netlink::family(Family::of(address));
+        request.header.destination_prefix_length = Range::from(address).prefix();
+        // IPv6 always names the table.
+        request.header.flags.set(RouteFlags::LookupTable, address.is_ipv4());
+        request.attributes.push(RouteAttribute::Destination(address.into()));
+        let Some(NewRoute(route)) = self.netlink.get(GetRoute(request)).await? else {
+            anyhow::bail!("there is no route")
+        };
+        let index =
+            attribute!(route.attributes, RouteAttribute::Oif).context("the route has no device")?;
+        let link = self.netlink.link_at(*index).await?.context("the route's device is gone")?;
+        let mut device =
+            attribute!(link.attributes, LinkAttribute::IfName).cloned().unwrap_or_default();
+        if let Some(InfoData::Vxlan(data)) = attribute!(devices::info(&link), LinkInfo::Data)
+            && let Some(port) = attribute!(data, InfoVxlan::Port)
+        {
+            device += &format!(" (VXLAN on UDP port {port})");
+        }
+        Ok((device, attribute!(route.attributes, RouteAttribute::Table).copied().unwrap_or(0)))
+    }
+
+    /// All that the owner has in the kernel, but for WireGuard's peers.
+    pub async fn describe(&self) -> Result<Vec<String>> {
+        let (devices, routes) = routes::present(&self.netlink, self.owner).await?;
+        let mut lines = Vec::from_iter(
+            devices
+                .keys()
+                .filter(|name| self.owner.devices().contains(name))
+                .map(|name| format!("device {name}")),
+        );
+        lines.extend(
+            rules::present(&self.netlink, self.owner).await?.iter().map(|rule| format!("{rule:?}")),
+        );
+        lines.extend(routes.keys().map(|route| format!("{route:?}")));
+        lines.extend(self.table.listing().await?.unwrap_or_default().lines().map(str::to_owned));
+        Ok(lines)
+    }
+}
+
+/// nft lists rules in its own words, so only their number can be compared.
+fn chain_lengths(table: &str) -> BTreeMap<&str, usize> {
+    let (mut lengths, mut chain) = (BTreeMap::new(), None);
+    for line in
+        table.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'))
+    {
+        match (line.strip_prefix("chain "), chain) {
+            (Some(rest), _) => chain = rest.split(' ').next(),
+            (None, Some(_)) if line == "}" => chain = None,
+            (None, Some(name)) => *lengths.entry(name).or_default() += 1,
+            (None, None) => {}
+        }
+    }
+    lengths
+}

@@ -1,0 +1,193 @@
+//! The trials that `diagnose`, `verify` and `gather` run inside Tombolo's pods. They send real
+//! packets and read the kernel, and change nothing.
+//!
+//! A request is one line of JSON with a list of trials, and the answer a list of their outcomes.
+//! The command and the pod may be of different releases, so both are released formats.
+
+pub mod echo;
+mod node;
+mod ping;
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::{net::TcpStream, time::timeout};
+use tombolo_services::dns::client;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Trial {
+    /// An ICMP echo of `size` bytes. It is handed to the host at `via`, whatever the routes say of `to`.
+    Ping {
+        from: Ipv4Addr,
+        via: Ipv4Addr,
+        to: Ipv4Addr,
+        size: u16,
+    },
+    /// A probe of `size` bytes into one lane, for the gateway at its far end to answer.
+    Lane {
+        from: Ipv4Addr,
+        device: String,
+        to: Ipv4Addr,
+        size: u16,
+    },
+    /// A TCP connection, which is closed at once.
+    Connect {
+        to: SocketAddr,
+    },
+    /// Passes with the records. Fails with the response code or [`NO_ANSWER`].
+    Resolve {
+        name: String,
+        kind: String,
+        server: Option<IpAddr>,
+    },
+    /// Passes with those in the pod's resolv.conf.
+    NameServers,
+    /// Passes with the device and the table.
+    Route {
+        to: IpAddr,
+    },
+    /// Passes if the daemon on this port of the node's loopback says anything.
+    Daemon {
+        port: u16,
+    },
+    /// Fails with what the kernel lacks of a daemon's plan.
+    Kernel {
+        gateway: bool,
+    },
+    /// Fails with the rules of the host's firewall that drop or reject.
+    Firewall,
+    /// Passes with all that Tombolo has in the kernel, without any key that is secret.
+    Dump,
+    /// Has an [`echo`] server at `HOST:PORT` return so many bytes. Passes with its name, and the address that it saw.
+    Echo {
+        to: String,
+        bytes: u32,
+    },
+    UdpEcho {
+        to: SocketAddr,
+    },
+    /// Passes with an [`echo`] server's median round trip in microseconds, and the bits that it takes in a second.
+    Speed {
+        to: SocketAddr,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Outcome {
+    Passed(Vec<String>),
+    Failed(Vec<String>),
+    /// It could not be made, and so says nothing of the network.
+    Untried(String),
+}
+
+pub const NO_ANSWER: &str = "no answer";
+
+/// Long enough for TCP to repeat its SYN.
+const PATIENCE: Duration = Duration::from_millis(2500);
+const AT_ONCE: usize = 256;
+
+impl Outcome {
+    pub fn has_passed(&self) -> bool {
+        matches!(self, Self::Passed(_))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    fn failed(why: impl ToString) -> Self {
+        Self::Failed(vec![why.to_string()])
+    }
+
+    fn unless_any(faults: Vec<String>) -> Self {
+        if faults.is_empty() { Self::Passed(faults) } else { Self::Failed(faults) }
+    }
+}
+
+pub async fn answer(request: &str) -> Result<String> {
+    let run = |trial: Value| async {
+        let Ok(trial) = serde_json::from_value(trial) else {
+            return Outcome::Untried("the pod's Tombolo is older than this command".into());
+        };
+        perform(trial).await.unwrap_or_else(|error| Outcome::Untried(format!("{error:#}")))
+    };
+    let trials: Vec<Value> = serde_json::from_str(request)?;
+    let outcomes: Vec<Outcome> = stream::iter(trials).map(run).buffered(AT_ONCE).collect().await;
+    Ok(serde_json::to_string(&outcomes)?)
+}
+
+async fn perform(trial: Trial) -> Result<Outcome> {
+    match trial {
+        Trial::Ping { from, via, to, size } => ping::icmp(from, via, to, size).await,
+        Trial::Lane { from, device, to, size } => ping::lane(from, &device, to, size).await,
+        Trial::Connect { to } => {
+            Ok(within(PATIENCE, async { Ok(TcpStream::connect(to).await.map(|_| Vec::new())?) })
+                .await)
+        }
+        Trial::Resolve { name, kind, server } => resolve(&name, &kind, server).await,
+        Trial::NameServers => {
+            Ok(Outcome::Passed(client::name_servers()?.iter().map(IpAddr::to_string).collect()))
+        }
+        Trial::Route { to } => node::route(to).await,
+        Trial::Daemon { port } => Ok(within(PATIENCE, node::ask_daemon(port)).await),
+        Trial::Kernel { gateway } => node::missing(gateway).await.map(Outcome::unless_any),
+        Trial::Firewall => tombolo_host::firewall_obstacles().await.map(Outcome::unless_any),
+        Trial::Dump => node::dump().await.map(Outcome::Passed),
+        Trial::Echo { to, bytes } => Ok(within(2 * PATIENCE, echo::over_tcp(&to, bytes)).await),
+        Trial::UdpEcho { to } => Ok(within(PATIENCE, echo::over_udp(to)).await),
+        Trial::Speed { to } => Ok(within(6 * PATIENCE, echo::measure(to)).await),
+    }
+}
+
+async fn within(limit: Duration, work: impl Future<Output = Result<Vec<String>>>) -> Outcome {
+    match timeout(limit, work).await {
+        Ok(Ok(lines)) => Outcome::Passed(lines),
+        Ok(Err(error)) => {
+            Outcome::failed(error.to_string().split(" (os error").next().unwrap_or_default())
+        }
+        Err(_) => Outcome::failed(NO_ANSWER),
+    }
+}
+
+async fn resolve(name: &str, kind: &str, server: Option<IpAddr>) -> Result<Outcome> {
+    let server = server.map_or_else(client::name_server, Ok)?;
+    Ok(match client::ask(server, name, kind.parse()?).await? {
+        None => Outcome::failed(NO_ANSWER),
+        Some(reply) if reply.answers.is_empty() => {
+            Outcome::failed(format!("{:?}", reply.metadata.response_code).to_uppercase())
+        }
+        Some(reply) => {
+            Outcome::Passed(reply.answers.iter().map(|record| record.data.to_string()).collect())
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_of_the_first_release_is_answered_in_order_and_an_unknown_trial_is_not_a_failure()
+     {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let open = listener.local_addr().unwrap();
+        let closed = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
+        let request = format!(
+            r#"[{{"connect":{{"to":"{open}"}}}},{{"later":{{}}}},{{"connect":{{"to":"{closed}"}}}}]"#
+        );
+        assert_eq!(
+            answer(&request).await.unwrap(),
+            r#"[{"passed":[]},{"untried":"the pod's Tombolo is older than this command"},{"failed":["Connection refused"]}]"#
+        );
+    }
+}

@@ -1,0 +1,52 @@
+//! One query, as any pod would send it.
+
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use hickory_proto::{
+    op::{Message, Query},
+    rr::{Name, RecordType},
+};
+use tokio::{net::UdpSocket, time::timeout};
+
+/// Twice this is less than CoreDNS waits for its own upstream.
+const PATIENCE: Duration = Duration::from_millis(900);
+
+/// This pod's.
+pub fn name_servers() -> Result<Vec<IpAddr>> {
+    let settings =
+        fs::read_to_string("/etc/resolv.conf").context("cannot read /etc/resolv.conf")?;
+    Ok(settings
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok())
+        .collect())
+}
+
+pub fn name_server() -> Result<IpAddr> {
+    name_servers()?.first().copied().context("this pod has no name server")
+}
+
+/// Nothing, if no answer comes.
+pub async fn ask(server: IpAddr, name: &str, kind: RecordType) -> Result<Option<Message>> {
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).await?;
+    socket.connect((server, 53)).await?;
+    let mut query = Message::query();
+    query.metadata.recursion_desired = true;
+    query.add_query(Query::query(Name::from_ascii(name)?, kind));
+    let (query, mut reply) = (query.to_vec()?, [0; 1232]);
+    // One datagram may simply be lost.
+    for _ in 0..2 {
+        if socket.send(&query).await.is_ok()
+            && let Ok(Ok(length)) = timeout(PATIENCE, socket.recv(&mut reply)).await
+        {
+            return Ok(Message::from_vec(&reply[..length]).ok());
+        }
+    }
+    Ok(None)
+}
