@@ -16,6 +16,12 @@ pub fn check(case: Case, log: &mut Log) {
     for (pod, fault) in &case.facts.pod_faults {
         log.add(Check::Daemons.fault(format!("pod/{pod}"), fault));
     }
+    if case.facts.controllers.is_empty() {
+        let message = format!(
+            "no controller pod runs: see `kubectl -n {NAMESPACE} describe deployment tombolo-controller`"
+        );
+        log.add(Check::Daemons.fault("deployment/tombolo-controller", message));
+    }
     case.facts.hosts.iter().for_each(|host| check_pods(host, log));
     for (host, agent) in case.facts.vantages() {
         check_daemons(case, host, agent, log);

@@ -1,8 +1,7 @@
 //! What four gateways carry beside one, with each gateway's uplink shaped to 200 Mbit/s.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-use tombolo_scenarios::{PATIENCE, Set, equal, eventually, kernel, planned, trials};
+use tombolo_scenarios::{PATIENCE, Set, equal, eventually, kernel, planned, traffic, trials};
 
 const GATEWAYS: usize = 4;
 const WORKER: usize = GATEWAYS + 1;
@@ -37,13 +36,7 @@ fn main() -> Result<()> {
                 equal(kernel::next_hops(&set.cluster(cluster).node(WORKER), remote)?, gateways)
             })?;
         }
-        let run = client.network()?.sh(&format!(
-            "iperf3 --json --parallel 48 --time 8 --omit 2 --client {}",
-            server.ip()
-        ))?;
-        let bits =
-            serde_json::from_str::<Value>(&run)?["end"]["sum_received"]["bits_per_second"].as_f64();
-        anyhow::Ok(bits.context("iperf3 gave no figure")? / 1e6)
+        traffic::megabits(&client.network()?, server.ip(), 48, 8)
     };
     let mut ratios = Vec::new();
     for _ in 0..trials(5) {

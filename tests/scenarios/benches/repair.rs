@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use tombolo_scenarios::{
-    PATIENCE, Set, equal, eventually, flows::Flows, kernel, losses, report, stage, trials,
+    Set, equal, eventually, flows::Flows, kernel, losses, report, stage, time_until, trials,
 };
 
 fn main() -> Result<()> {
@@ -50,14 +50,6 @@ fn main() -> Result<()> {
     met &= report("A dead cluster's backend leaves kube-proxy's rules", &times, [3000, 3000]);
     ensure!(met, "a target was missed");
     Ok(())
-}
-
-/// Polls without the pauses that would be part of the figure.
-fn time_until(started: Instant, check: impl Fn() -> Result<()>) -> Result<Duration> {
-    while let Err(error) = check() {
-        ensure!(started.elapsed() < PATIENCE, error);
-    }
-    Ok(started.elapsed())
 }
 
 /// Counts the IP bytes between the gateways, over one of WireGuard's rekeying periods.

@@ -14,7 +14,7 @@ pub mod traffic;
 
 use std::{
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail, ensure};
@@ -53,6 +53,14 @@ pub fn refused<T: std::fmt::Debug>(result: Result<T>, expected: &str) -> Result<
         Ok(value) => bail!("expected a failure with {expected:?}, but got {value:?}"),
         Err(error) => contains(&format!("{error:#}"), expected),
     }
+}
+
+/// Polls without the pauses that would be part of the figure.
+pub fn time_until(started: Instant, check: impl Fn() -> Result<()>) -> Result<Duration> {
+    while let Err(error) = check() {
+        ensure!(started.elapsed() < PATIENCE, error);
+    }
+    Ok(started.elapsed())
 }
 
 /// A benchmark's argument, if it has one.

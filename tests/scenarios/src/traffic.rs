@@ -124,3 +124,15 @@ pub fn pattern(size: usize) -> Vec<u8> {
 fn any_address(like: IpAddr) -> IpAddr {
     if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
+
+/// What `streams` TCP streams carry to the iperf3 server at `to`, in Mbit/s.
+pub fn megabits(from: &Host, to: impl Into<IpAddr>, streams: usize, seconds: usize) -> Result<f64> {
+    let run = from.sh(&format!(
+        "iperf3 --json --parallel {streams} --time {seconds} --omit 2 --client {}",
+        to.into()
+    ))?;
+    let bits =
+        serde_json::from_str::<serde_json::Value>(&run)?["end"]["sum_received"]["bits_per_second"]
+            .as_f64();
+    Ok(bits.context("iperf3 gave no figure")? / 1e6)
+}

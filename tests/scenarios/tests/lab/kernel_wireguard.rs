@@ -2,23 +2,28 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tombolo_lab::{Guest, GuestSpec};
-use tombolo_scenarios::{contains, equal, eventually, stage, traffic};
+use tombolo_lab::{Guest, GuestSpec, Pod};
+use tombolo_scenarios::{
+    contains, equal, eventually,
+    nat::{self, Nat, Way},
+    stage, traffic,
+};
 
 use crate::{
     scenarios,
     world::{WIREGUARD, World},
 };
 
-scenarios![a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes];
+scenarios![a_gateway_on_kernel_wireguard_carries_traffic_on_two_lanes_through_nat_and_as_a_relay];
 
 const GUEST: &str = "east-vm";
 
 /// The guest has no kubelet, so the test registers its Node and starts its two daemons.
-fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
+fn a_gateway_on_kernel_wireguard_carries_traffic_on_two_lanes_through_nat_and_as_a_relay(
     world: &World,
 ) -> Result<()> {
-    let (east, west) = world.pair(WIREGUARD)?;
+    world.members(&["east", "west", "north"], WIREGUARD)?;
+    let (east, west) = (world.pod("east", 3)?, world.pod("west", 3)?);
     // The guest hashes on addresses alone, which would keep two pods on one lane.
     world.join("east", "--set hashOnPorts=true")?;
     let mut spec = GuestSpec::new(GUEST);
@@ -47,6 +52,8 @@ fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
         traffic::tcp_echo(&east.network()?, &west, &traffic::pattern(1 << 20))?;
         equal(guest.sh("wg show all transfer | awk '$3 > 1000000 && $4 > 1000000' | wc -l")?, "2\n")
     })?;
+
+    finds_paths(world, &guest, &east, &west)?;
 
     let key = || guest.sh("wg show tombolo-wg0 public-key");
     let old_key = key()?;
@@ -78,6 +85,27 @@ fn a_gateway_on_kernel_wireguard_carries_the_clusters_traffic_on_two_lanes(
         "-n tombolo-system delete pods --force --field-selector spec.nodeName=east-vm",
     )?;
     traffic::flows_between(&east, &west)
+}
+
+/// Behind NAT, as a relay, and on a narrow path.
+fn finds_paths(world: &World, guest: &Guest, east: &Pod, west: &Pod) -> Result<()> {
+    let in_east = Nat::Symmetric.stage(world.cluster("east"))?;
+    let in_west = Nat::Symmetric.stage(world.cluster("west"))?;
+    nat::traffic_goes(world, east, west, Way::Relayed)?;
+    drop(in_west);
+    nat::traffic_goes(world, east, west, Way::Direct)?;
+    drop(in_east);
+
+    let apart = "chain apart { type filter hook forward priority filter; ip saddr . ip daddr { 172.18.2.0/24 . 172.18.3.0/24, 172.18.3.0/24 . 172.18.2.0/24 } meta l4proto udp drop; }";
+    let _apart = stage::firewall(&world.cluster("north").router(), apart)?;
+    let _narrow = nat::narrow(world, 1300)?;
+    world.status_says("north", &format!(" via east/{GUEST}\n"))?;
+    traffic::flows_between(west, &world.pod("north", 1)?)?;
+    eventually("the route's MTU", || {
+        contains(&guest.sh(&format!("ip route get {}", west.ip()))?, "mtu 1232 ")
+    })?;
+    traffic::tcp_echo(&east.network()?, west, &traffic::pattern(256 << 10))?;
+    [east, west].into_iter().try_for_each(|pod| pod.network()?.sh("ip route flush cache").map(drop))
 }
 
 fn start(guest: &Guest, daemon: &str, port: u16) -> Result<String> {

@@ -3,8 +3,10 @@
 
 mod bad_input;
 mod broker;
+mod commands;
 mod conformance;
 mod coredns;
+mod diagnose;
 mod exports;
 mod failover;
 mod invitation;
@@ -12,6 +14,7 @@ mod karmada;
 mod kernel_wireguard;
 mod leaving;
 mod membership;
+mod metrics;
 mod mixed;
 mod network;
 mod outages;
@@ -55,13 +58,16 @@ fn main() -> ExitCode {
         broker::SCENARIOS,
         bad_input::SCENARIOS,
         network::SCENARIOS,
-        kernel_wireguard::SCENARIOS,
         repair::SCENARIOS,
         probes::SCENARIOS,
         traps::SCENARIOS,
         paths::SCENARIOS,
+        kernel_wireguard::SCENARIOS,
         failover::SCENARIOS,
         conformance::SCENARIOS,
+        commands::SCENARIOS,
+        metrics::SCENARIOS,
+        diagnose::SCENARIOS,
         outages::SCENARIOS,
         services::SCENARIOS,
         coredns::SCENARIOS,

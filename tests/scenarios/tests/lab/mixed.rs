@@ -25,6 +25,7 @@ use tombolo_scenarios::{
 };
 
 use crate::{
+    diagnose::diagnose,
     network::packet_count,
     scenarios,
     world::{WIREGUARD, World},
@@ -33,6 +34,7 @@ use crate::{
 scenarios![
     every_pod_reaches_every_pod_in_each_family_that_both_have,
     services_and_dns_give_the_address_that_the_asking_cluster_sees,
+    the_commands_follow_an_alias_and_say_that_karmada_cannot,
     aliased_connections_survive_the_loss_of_a_gateway,
     a_gateways_too_big_finds_a_pod_behind_an_alias,
     among_pods_on_the_nodes_subnet_no_other_host_is_reached,
@@ -77,7 +79,10 @@ pub fn join_all(set: &Set) -> Result<()> {
         set.invite(member)?;
     }
     let join = |member: &str| {
-        set.join(member, if member == "beta" { "" } else { "--set gateway.count=1" })
+        set.join(
+            member,
+            if member == "beta" { "" } else { "--set gateway.count=1 --set logFormat=json" },
+        )
     };
     in_parallel(["alpha", "beta"], join)?;
     refused(set.join("gamma", "--set overlaps=refuse"), "which gamma refuses")?;
@@ -211,6 +216,28 @@ fn services_and_dns_give_the_address_that_the_asking_cluster_sees(world: &World)
             equal(traffic::get_from(&from, (ip, 42), "/")?, "delta/web-1")
         })
     })
+}
+
+fn the_commands_follow_an_alias_and_say_that_karmada_cannot(world: &World) -> Result<()> {
+    let server = world.worker_pod("beta")?;
+    let alias = seen("alpha", "beta", server.ip());
+    contains(&world.tombolo("alpha", "get pods web-3 -c beta")?, &format!("   {alias}, fd74:"))?;
+    let set: &Set = world;
+    MEMBERS.into_iter().try_for_each(|member| world.reload_dns(member))?;
+    in_parallel(MEMBERS, |member| eventually("no fault", || set.tombolo(member, "diagnose")))?;
+    contains(&world.tombolo("alpha", "verify alpha beta")?, "All 28 cases pass.")?;
+
+    let slice = objects::slice("imported-beta-web", "derived-web", [server.ip().to_string()]);
+    world
+        .cluster("alpha")
+        .apply(&objects::list([objects::service("derived-web", objects::http_port()), slice]))?;
+    let (code, report) = diagnose(world, "alpha", "service web")?;
+    equal(code, Some(3))?;
+    contains(&report["findings"][0]["message"].to_string(), &format!("that pod is {alias} here"))?;
+
+    let line =
+        world.kubectl("alpha", "-n tombolo-system logs daemonset/tombolo-gateway --tail=1")?;
+    equal(serde_json::from_str::<serde_json::Value>(&line)?["message"].is_string(), true)
 }
 
 fn flows(world: &World, from: &str, to: &str) -> Result<Flows> {

@@ -34,7 +34,7 @@ impl World {
         ];
         let mut set = Set::start(&clusters, "hub")?;
         // One scenario's faults must not hold the next one's paths back.
-        set.values = "--set probes.longestHoldSeconds=0";
+        set.values = "--set probes.longestHoldSeconds=0 --set metrics.onNodes=true";
         let install =
             "--kube-context hub install tombolo-broker -n tombolo-broker --create-namespace";
         set.lab
