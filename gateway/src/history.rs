@@ -55,7 +55,8 @@ fn change(old: Option<&Tunnel>, new: &Tunnel) -> Option<(&'static str, String)> 
         Up if new.damped && !old.damped => {
             ("Damped", "it is back, but has failed again and again".into())
         }
-        Up if old.state != Up => ("Up", format!("probes are answered again, {way}")),
+        Up if old.state == OneWay => ("Up", format!("the other end hears this gateway, {way}")),
+        Up if old.state == Down => ("Up", format!("probes are answered again, {way}")),
         Up if new.draining && !old.draining => {
             ("Draining", "the remote gateway is cordoned, stopping or replacing its keys".into())
         }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use tokio::{sync::watch, time::sleep};
-use tombolo_api::names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT};
+use tombolo_api::names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT, NODE_DEVICE};
 use tombolo_daemon::{Task, Wakeup};
 use tombolo_host::ProbeSocket;
 use tombolo_plan::{
@@ -31,7 +31,7 @@ impl Prober {
         let socket = ProbeSocket::bind(inputs.transit, AGENT_PROBE_PORT)?;
         let (targets, wanted) = watch::channel(targets(inputs));
         let (findings, reach) = watch::channel(None);
-        let task = Task::spawn(probe(socket, wanted, findings, wakeup.clone()));
+        let task = Task::spawn(probe((socket, inputs.transit), wanted, findings, wakeup.clone()));
         Ok(Self { address: inputs.transit, targets, reach, _task: task })
     }
 
@@ -54,7 +54,7 @@ fn targets(inputs: &NodeInputs) -> Targets {
 }
 
 async fn probe(
-    socket: ProbeSocket,
+    (socket, address): (ProbeSocket, IpAddr),
     targets: watch::Receiver<Targets>,
     findings: watch::Sender<Option<GatewayReach>>,
     wakeup: Wakeup,
@@ -67,7 +67,15 @@ async fn probe(
             probes.aim_at(gateways, *schedule);
         }
         for (gateway, query) in probes.handle_time(started.elapsed()) {
-            socket.send(&query.encode(), SocketAddr::new(gateway, GATEWAY_PROBE_PORT), None);
+            // Before the device and its routes are there, a query would take the default route.
+            let device = (gateway != address).then(|| ProbeSocket::device_index(NODE_DEVICE));
+            if device != Some(None) {
+                socket.send(
+                    &query.encode(),
+                    SocketAddr::new(gateway, GATEWAY_PROBE_PORT),
+                    device.flatten(),
+                );
+            }
         }
         let reach = probes.poll_reach();
         if reach != *findings.borrow() {

@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tombolo_lab::{ClusterSpec, Cni, Pod, ProxyMode, in_parallel};
+use tombolo_lab::{ClusterSpec, Cni, Pod, ProxyMode, Run, in_parallel};
 use tombolo_scenarios::{
     Set, contains,
     dns::RecordType,
@@ -26,7 +26,6 @@ use tombolo_scenarios::{
 
 use crate::{
     diagnose::diagnose,
-    network::packet_count,
     scenarios,
     world::{WIREGUARD, World},
 };
@@ -95,7 +94,10 @@ pub fn join_all(set: &Set) -> Result<()> {
         contains(&printed[0], note)?;
     }
     set.connected(&MEMBERS)?;
-    equal(packet_count(beyond)?, 0).context("packets left for third parties")
+    let file = set.lab.dir().join("beyond.pcap");
+    std::fs::write(&file, beyond.finish()?)?;
+    equal(set.lab.command("tcpdump").args(["-Z", "root", "-nr"]).arg(file).run()?, "")
+        .context("packets left for third parties")
 }
 
 /// Where `viewer` should see an address of one of `member`'s first pods.
