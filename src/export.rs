@@ -11,7 +11,7 @@ use tombolo_api::{
     condition::{self, DNS_RESOLVES, READY, SERVICE_DISCOVERY},
     local::{Conditions, PeerCluster},
     mcs::{CONFLICT, ServiceExport, VALID, ZONE},
-    names::{LOCAL, PREFER_ANNOTATION},
+    names::{LOCAL, PREFER_ANNOTATION, is_dns_label},
     shared::Preference,
 };
 use tombolo_daemon::api::{self, apply, bounded, found};
@@ -154,9 +154,10 @@ impl ServiceName {
 
 pub fn check_names(service: &str, namespace: &str) -> Result<()> {
     for part in [service, namespace] {
-        let is_plain = !part.is_empty()
-            && part.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-        ensure!(is_plain, "{part:?} is no Service's or namespace's name: write NAME -n NAMESPACE");
+        ensure!(
+            is_dns_label(part),
+            "{part:?} is no Service's or namespace's name: write NAME -n NAMESPACE"
+        );
     }
     Ok(())
 }

@@ -109,7 +109,10 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
             certificate_authority: address.certificate_authority.clone(),
             token: Token(String::new()),
         };
-        let granted = Credential::request(&client, &invitation, args.expires.try_into()?).await?;
+        let seal = grant::seal(&client, &invitation.namespace).await?;
+        let granted =
+            Credential::request(&client, &invitation, args.expires.try_into()?, Some(&seal))
+                .await?;
         (invitation.token, invitation.expires) = (granted.token, granted.expires);
         let Some((mut file, path)) = file else { return terminal::print(&invitation.render()) };
         file.write_all(invitation.render().as_bytes())?;
@@ -138,11 +141,21 @@ async fn prepare<'a>(
         && !args.replace
         && (&old.cluster_set, &old.broker) == (&broker.cluster_set, &address.url)
         && old.certificate_authority == address.certificate_authority
-        && old.expires > Timestamp::now() + SHORTEST_LIFE / 2
         && grant::is_current(client, &old).await?
     {
-        say(&format!("{} is still valid, until {}.", path.display(), old.expires));
-        return Ok(None);
+        if grant::has_joined(client, member).await? {
+            say(&format!(
+                "{member} has joined with {}, which now serves that cluster alone, for upgrades and reinstalls.",
+                path.display()
+            ));
+            return Ok(None);
+        }
+        if old.expires > Timestamp::now() + SHORTEST_LIFE / 2
+            && !grant::is_spent(client, &old).await?
+        {
+            say(&format!("{} is still valid, until {}.", path.display(), old.expires));
+            return Ok(None);
+        }
     }
     if grant::has_joined(client, member).await? {
         ensure!(

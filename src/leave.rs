@@ -69,7 +69,9 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     }
     if has_release {
         uninstall(&client, &release).await?;
-        say(&format!("{who} has left, and Tombolo is uninstalled. Its CRDs stay."));
+        say(&format!(
+            "{who} has left, and Tombolo is uninstalled. Its CRDs stay, and so does its credential, with which it can join again. `tombolo revoke` on the broker ends that."
+        ));
     } else {
         say(&format!(
             "{who} has left. Helm did not install Tombolo here: delete its manifests now."
@@ -128,7 +130,7 @@ pub async fn uninstall(client: &Client, release: &Release) -> Result<()> {
     release.uninstall()?;
     let params = DeleteParams::default();
     found(bounded(api::ours::<LocalCluster>(client).delete(names::LOCAL_CLUSTER, &params)).await)?;
-    found(bounded(api::ours::<Secret>(client).delete(names::CREDENTIAL_SECRET, &params)).await)?;
+
     // A pod on a dead node never goes.
     let deadline = Instant::now() + Duration::from_secs(15);
     let (pods, ours) = (api::ours::<Pod>(client), ListParams::default().labels(POD_SELECTOR));

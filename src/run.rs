@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::Result;
 use kube::Client;
-use tombolo_api::{VERSION, names::STATE_DIR};
+use tombolo_api::{
+    VERSION,
+    names::{INVITATION_SECRET, STATE_DIR},
+};
 use tombolo_daemon::{NodeDaemon, Readiness, StateDir, shutdown};
 use tombolo_inspect::echo;
 use tracing::Level;
@@ -20,6 +23,8 @@ pub enum Role {
     Controller {
         #[command(flatten)]
         daemon: Daemon,
+        #[arg(long, default_value = INVITATION_SECRET)]
+        invitation_secret: String,
         /// Where to serve clusterset.local
         #[arg(long)]
         dns_listen: Option<SocketAddr>,
@@ -58,12 +63,13 @@ pub async fn run(role: Role, target: &Target) -> Result<()> {
     // A daemon starts even while its API server is away.
     let client = async || anyhow::Ok(Client::try_from(target.config().await?)?);
     match role {
-        Role::Controller { daemon, dns_listen, dns_ttl } => {
+        Role::Controller { daemon, invitation_secret, dns_listen, dns_ttl } => {
             let readiness = daemon.start().await?;
             let dns = dns_listen.map(|address| (in_both_families(address), dns_ttl));
             tombolo_controller::run(
                 client().await?,
                 daemon.name,
+                &invitation_secret,
                 dns,
                 StateDir(STATE_DIR.into()),
                 readiness,

@@ -148,7 +148,15 @@ fn changes(
     if device.listen_port != Some(port) {
         update = update.set_listen_port(port);
     }
-    for lane in lanes {
+    let mut by_key: BTreeMap<&String, Vec<&Lane>> = BTreeMap::new();
+    lanes.iter().for_each(|lane| by_key.entry(&lane.public_key).or_default().push(lane));
+    for claimants in by_key.values() {
+        // Of two members that claim one key, only its owner's lane can come up, and then that one steers.
+        // The other's ranges lead to the owner too, which drops them.
+        let rank =
+            |lane: &&&Lane| (facts.live.contains_key(&lane.transit), moved.contains(&lane.transit));
+        let Some(lane) = claimants.iter().max_by_key(rank) else { continue };
+        let ranges = Range::union(claimants.iter().flat_map(|lane| lane.ranges.iter().copied()));
         // A peer with a bad key gets no tunnel, which its status shows. The others are unharmed.
         let Ok(public_key) = Key::from_base64(&lane.public_key) else { continue };
         let (mut present, has_moved) =
@@ -169,10 +177,10 @@ fn changes(
 
         let allowed = present.iter().flat_map(|peer| &peer.allowed_ips);
         let allowed = Range::union(allowed.filter_map(|ip| Range::around(ip.address, ip.cidr)));
-        if allowed != Range::union(lane.ranges.iter().copied()) {
+        if allowed != ranges {
             let add =
                 |peer: PeerConfigBuilder, r: &Range| peer.add_allowed_ip(r.first(), r.prefix());
-            peer = lane.ranges.iter().fold(peer.replace_allowed_ips(), add);
+            peer = ranges.iter().fold(peer.replace_allowed_ips(), add);
         }
         if let Some(&wanted) = facts.endpoints.get(&lane.transit)
             && (has_moved || present.is_none_or(|peer| peer.endpoint.is_none()))

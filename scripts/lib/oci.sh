@@ -15,7 +15,7 @@ store_blob() {
 }
 
 # oci_archive ROOT NAME:TAG ARCHIVE [ENTRYPOINT...]: an image whose one layer is the folder ROOT.
-# GZIP_LEVEL trades size for time.
+# GZIP_LEVEL trades size for time; with 0 the layer is a plain tar.
 oci_archive() (
     local root=$1 name=$2 archive=$3 work layout architecture unpacked_sum layer config manifest
     shift 3
@@ -28,7 +28,11 @@ oci_archive() (
 
     stable_tar -C "$root" -cf "$work/layer" .
     read -r unpacked_sum _ < <(sha256sum "$work/layer")
-    layer=$(gzip -n "-${GZIP_LEVEL:-6}" <"$work/layer" | store_blob "$layout" layer.v1.tar+gzip)
+    if [[ ${GZIP_LEVEL:-} == 0 ]]; then
+        layer=$(store_blob "$layout" layer.v1.tar <"$work/layer")
+    else
+        layer=$(gzip -n "-${GZIP_LEVEL:-6}" <"$work/layer" | store_blob "$layout" layer.v1.tar+gzip)
+    fi
     config=$(jq -nc --arg architecture "$architecture" --arg sum "$unpacked_sum" '{
         architecture: $architecture, os: "linux",
         config: {Entrypoint: $ARGS.positional, Env: ["PATH=/usr/sbin:/usr/bin:/sbin:/bin"]},

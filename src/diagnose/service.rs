@@ -11,7 +11,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 use tombolo_api::{
-    condition::{self, JOINED, READY, SERVICE_DISCOVERY},
+    condition::{self, JOINED, READY, SERVICE_DISCOVERY, SERVICES_ACCEPTED},
     local::Conditions,
     mcs::ZONE,
     names::MANAGED_LABEL,
@@ -137,12 +137,12 @@ fn explain_absence(case: Case, chain: &Chain, log: &mut Log) {
         None if !facts.settings.services.enabled => {
             "service discovery is off in this cluster: set the value services.enabled=true".into()
         }
-        None if facts.settings.services.import.exclude_namespaces.contains(namespace) => {
-            format!(
-                "nothing is imported into {namespace}: take it out of the value services.import.excludeNamespaces"
-            )
+        None if let Err(why) = facts.settings.services.import.scope.check("import", namespace) => {
+            format!("nothing is imported there, because {why}: change that")
         }
-        None => match failed(SERVICE_DISCOVERY) {
+        None => match failed(SERVICE_DISCOVERY).or(failed(SERVICES_ACCEPTED)
+            .filter(|aside| aside.message.contains(&format!(" {name}.{namespace} "))))
+        {
             Some(discovery) => discovery.message.clone(),
             None if log.has_fault(Check::Export) => return,
             None => {

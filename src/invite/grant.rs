@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::{
-    core::v1::{Namespace, ServiceAccount},
+    core::v1::{Namespace, Secret, ServiceAccount},
     rbac::v1::{ClusterRoleBinding, RoleBinding},
 };
 use kube::{
@@ -13,7 +13,7 @@ use serde_json::json;
 use tombolo_api::{
     broker::{Advertisement, Membership},
     invitation::Invitation,
-    names::{self, BROKER_READER_ROLE, BROKER_WRITER_ROLE},
+    names::{self, BROKER_READER_ROLE, BROKER_WRITER_ROLE, INVITATION_SECRET},
 };
 use tombolo_daemon::api::{apply, bounded, found};
 use tombolo_plan::allocation::Pools;
@@ -37,6 +37,20 @@ pub async fn is_current(client: &Client, invitation: &Invitation) -> Result<bool
     Ok(account.is_some() && membership.is_some())
 }
 
+pub async fn is_spent(client: &Client, invitation: &Invitation) -> Result<bool> {
+    let secrets = Api::<Secret>::namespaced(client.clone(), &invitation.namespace);
+    Ok(bounded(secrets.get_metadata_opt(INVITATION_SECRET)).await?.is_none())
+}
+
+/// An empty Secret to bind the invitation's token to. The member deletes it once it has joined.
+pub async fn seal(client: &Client, namespace: &str) -> Result<Secret> {
+    let (secrets, mut secret) =
+        (Api::<Secret>::namespaced(client.clone(), namespace), Secret::default());
+    secret.metadata.name = Some(INVITATION_SECRET.into());
+    bounded(secrets.delete_opt(INVITATION_SECRET, &DeleteParams::default())).await?;
+    Ok(bounded(secrets.create(&PostParams::default(), &secret)).await?)
+}
+
 /// Makes a new account for `member`, ends its earlier ones, and returns its name.
 ///
 /// The API server trusts a deleted account's tokens for ten seconds more. So each account has a
@@ -47,7 +61,7 @@ pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<Stri
     let existing = bounded(namespaces.get_opt(&namespace)).await?;
     ensure!(
         existing.is_none_or(|existing| existing.metadata.deletion_timestamp.is_none()),
-        "the broker is still deleting the namespace {namespace}: try again in a few seconds"
+        "the broker is still deleting the namespace {namespace}: try again in a few seconds. If it lasts, remove the finalizers of the objects in it"
     );
     let owners = [membership::find_or_create(client, member, &[], pools).await?.owner_ref(&())];
     apply(&namespaces, &namespace, json!({ "metadata": { "ownerReferences": owners } })).await?;

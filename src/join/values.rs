@@ -47,7 +47,8 @@ pub fn gather(
 }
 
 fn from_flags(args: &Args, invitation: &Invitation) -> Value {
-    let mut values = json!({ "invitation": invitation.render(), "leave": false });
+    let mut values =
+        json!({ "invitation": invitation.render(), "invitationSecret": "", "leave": false });
     if let Some(reference) = &args.image {
         values["image"] = image(reference);
     }

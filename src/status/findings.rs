@@ -9,8 +9,9 @@ use tombolo_api::{
     Slot,
     broker::Gateway,
     condition::{
-        self, ADDRESSES_OFFERED, DNS_CONFIGURED, DNS_RESOLVES, GATEWAYS_ASSIGNED, JOINED,
-        KEYS_CURRENT, LEFT, ON_BROKER, RANGES_ACCEPTED, READY, ROUTED, SERVICE_DISCOVERY, reason,
+        self, ADDRESSES_OFFERED, DNS_CONFIGURED, DNS_RESOLVES, GATEWAYS_ACCEPTED,
+        GATEWAYS_ASSIGNED, JOINED, KEYS_CURRENT, LEFT, ON_BROKER, RANGES_ACCEPTED, READY, ROUTED,
+        SERVICE_DISCOVERY, SERVICES_ACCEPTED, reason,
     },
     local::{
         Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TransitNode, Tunnel, TunnelState,
@@ -288,8 +289,10 @@ fn failed(object: &str, prefix: &str, conditions: &[Condition]) -> Vec<Finding> 
             JOINED | ON_BROKER | LEFT => Check::Broker,
             ROUTED => Check::Members,
             RANGES_ACCEPTED => Check::Ranges,
-            GATEWAYS_ASSIGNED | ADDRESSES_OFFERED | KEYS_CURRENT => Check::Gateways,
-            SERVICE_DISCOVERY => Check::Import,
+            GATEWAYS_ASSIGNED | GATEWAYS_ACCEPTED | ADDRESSES_OFFERED | KEYS_CURRENT => {
+                Check::Gateways
+            }
+            SERVICE_DISCOVERY | SERVICES_ACCEPTED => Check::Import,
             DNS_CONFIGURED | DNS_RESOLVES => Check::Dns,
             _ => Check::Daemons,
         };

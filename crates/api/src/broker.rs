@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Alias, Range, Slot,
+    Alias, Range, SLOTS, Slot, limits,
     settings::{Cable, Overlaps},
 };
 
@@ -53,17 +53,23 @@ pub struct AdvertisementSpec {
     /// Grows with each change, also across a restore of the broker.
     pub revision: i64,
     pub cable: Cable,
+    #[schemars(length(max = limits::POD_RANGES))]
     pub pod_ranges: Vec<Range>,
     /// The parts of the pod ranges that other hosts may share. They are seen under an alias only.
+    #[schemars(length(max = limits::POD_RANGES))]
     pub mixed_ranges: Vec<Range>,
     /// Where in its alias blocks the pod ranges in use appear, to the members that need that.
+    #[schemars(length(max = limits::ALIASES))]
     pub aliases: Vec<Alias>,
     pub overlaps: Overlaps,
+    #[schemars(length(max = limits::SERVICE_RANGES))]
     pub service_ranges: Vec<Range>,
     /// Whether its gateways pass on the tunnels of members that cannot reach each other.
     pub relays: bool,
+    #[schemars(length(max = SLOTS))]
     pub gateways: Vec<Gateway>,
     /// The members that this one accepts. A pair routes once each lists the other.
+    #[schemars(length(max = MAX_MEMBERS))]
     pub views: Vec<View>,
 }
 
@@ -72,9 +78,11 @@ pub struct AdvertisementSpec {
 #[serde(rename_all = "camelCase")]
 pub struct Gateway {
     pub slot: Slot,
+    #[schemars(length(max = 253))]
     pub node: String,
     #[schemars(with = "Vec<String>")]
     pub transit_addresses: Vec<IpAddr>,
+    #[schemars(length(max = SLOTS))]
     pub lanes: Vec<Lane>,
 }
 
@@ -86,10 +94,12 @@ pub struct Lane {
     pub slot: Slot,
     /// In base64. The VXLAN cable has no use for it.
     #[serde(default)]
+    #[schemars(length(max = 44))]
     pub public_key: String,
     /// The port that the gateway listens on.
     pub port: u16,
     /// Where to try, best first.
+    #[schemars(length(max = limits::CANDIDATES))]
     pub candidates: Vec<Candidate>,
 }
 

@@ -25,6 +25,10 @@ pub const ROUTED: &str = "Routed";
 pub const ON_BROKER: &str = "OnBroker";
 /// On a PeerCluster or the LocalCluster: all of its ranges are accepted.
 pub const RANGES_ACCEPTED: &str = "RangesAccepted";
+/// On a PeerCluster, only while it is false: one of its gateways is set aside.
+pub const GATEWAYS_ACCEPTED: &str = "GatewaysAccepted";
+/// On the LocalCluster, only while it is false: another member's service is set aside.
+pub const SERVICES_ACCEPTED: &str = "ServicesAccepted";
 /// On a TransitNode or GatewayNode: the host matches the plan.
 pub const READY: &str = "Ready";
 

@@ -6,6 +6,7 @@ pub mod alias;
 pub mod broker;
 pub mod condition;
 pub mod invitation;
+pub mod limits;
 pub mod local;
 pub mod mcs;
 pub mod names;

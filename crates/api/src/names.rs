@@ -10,6 +10,7 @@ pub const RELEASE: &str = "tombolo";
 pub const LOCAL_CLUSTER: &str = "local";
 pub const SETTINGS_CONFIG_MAP: &str = "tombolo-settings";
 pub const SETTINGS_KEY: &str = "settings.json";
+/// In a member it holds the invitation. On the broker, the invitation lasts only while this does.
 pub const INVITATION_SECRET: &str = "tombolo-invitation";
 pub const INVITATION_KEY: &str = "invitation";
 pub const CREDENTIAL_SECRET: &str = "tombolo-credential";
@@ -80,14 +81,19 @@ pub fn member_namespace(member: &str) -> String {
     format!("{MEMBER_NAMESPACE_PREFIX}{member}")
 }
 
+/// As Kubernetes has it for the names of namespaces, Services, ports and hosts.
+pub fn is_dns_label(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    (1..=63).contains(&text.len())
+        && text.chars().all(is_allowed)
+        && !text.starts_with('-')
+        && !text.ends_with('-')
+}
+
 /// A member's name becomes part of a namespace's name, and of DNS names.
 pub fn check_member_name(name: &str) -> Result<(), InvalidMemberName> {
-    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    let valid = (1..=MAX_MEMBER_NAME).contains(&name.len())
-        && name.chars().all(allowed)
-        && ![LOCAL, ALL].contains(&name)
-        && !name.starts_with('-')
-        && !name.ends_with('-');
+    let valid =
+        name.len() <= MAX_MEMBER_NAME && is_dns_label(name) && ![LOCAL, ALL].contains(&name);
     if valid { Ok(()) } else { Err(InvalidMemberName(name.to_owned())) }
 }
 

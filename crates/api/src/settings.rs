@@ -19,12 +19,18 @@ pub struct Settings {
     /// Replace the discovered service ranges.
     #[serde(rename = "serviceCIDRs")]
     pub service_ranges: Vec<Range>,
+    #[serde(rename = "allowedCIDRs")]
+    pub allowed_ranges: AllowedRanges,
     pub overlaps: Overlaps,
     /// Find the pods that are outside their node's `spec.podCIDR`.
     pub watch_pods: bool,
     pub gateway: GatewaySettings,
     pub services: ServiceSettings,
 }
+
+/// Where other members' pods and Services may be seen as they are.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AllowedRanges(pub Vec<Range>);
 
 /// The settings that reach every node.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -107,6 +113,7 @@ pub struct ServiceSettings {
     pub crds: Crds,
     /// For the services whose exports state none.
     pub prefer: Preference,
+    pub export: Scope,
     pub import: ImportSettings,
     pub dns: DnsSettings,
 }
@@ -124,8 +131,19 @@ pub enum Crds {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ImportSettings {
+pub struct Scope {
+    /// Empty: all.
+    pub namespaces: Vec<String>,
     pub exclude_namespaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImportSettings {
+    #[serde(flatten)]
+    pub scope: Scope,
+    /// While a member exports more services, none is newly imported from it.
+    pub max_per_member: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -176,6 +194,45 @@ impl Default for Network {
             hash_on_ports: false,
             probes: Probes::default(),
             relay: true,
+        }
+    }
+}
+
+/// The private ranges, and two that clusters borrow. Not class E, where Tombolo's own pools are.
+impl Default for AllowedRanges {
+    fn default() -> Self {
+        let ranges = [
+            "10.0.0.0/8",
+            "100.64.0.0/10",
+            "172.16.0.0/12",
+            "192.168.0.0/16",
+            "198.18.0.0/15",
+            "fc00::/7",
+        ];
+        Self(ranges.iter().filter_map(|range| range.parse().ok()).collect())
+    }
+}
+
+impl Default for ImportSettings {
+    fn default() -> Self {
+        Self { scope: Scope::default(), max_per_member: 10_000 }
+    }
+}
+
+impl Scope {
+    /// Which value under `section` keeps `namespace` out, if any does.
+    pub fn check(&self, section: &str, namespace: &str) -> Result<(), String> {
+        let has = |list: &[String]| list.iter().any(|name| name == namespace);
+        if has(&self.exclude_namespaces) {
+            Err(format!(
+                "the namespace {namespace} is in the value services.{section}.excludeNamespaces"
+            ))
+        } else if !self.namespaces.is_empty() && !has(&self.namespaces) {
+            Err(format!(
+                "the namespace {namespace} is not in the value services.{section}.namespaces"
+            ))
+        } else {
+            Ok(())
         }
     }
 }

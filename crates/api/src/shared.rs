@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Family,
+    Family, limits,
     mcs::{Port, Shape},
     names::{self, ALL, LOCAL},
 };
@@ -43,7 +43,7 @@ pub struct SharedSliceSpec {
     pub address_type: Family,
     /// Each has the name of a port of the Service, and the number that the endpoints listen on.
     pub ports: Vec<Port>,
-    #[schemars(length(max = 1000))]
+    #[schemars(length(max = limits::ENDPOINTS))]
     pub endpoints: Vec<Endpoint>,
 }
 

@@ -35,7 +35,12 @@ pub fn short_list(items: &[impl Display]) -> String {
 
 /// `text` with its control characters spelled out, so that it cannot steer a terminal.
 pub fn printable(text: &str) -> String {
-    let spell = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    // These reorder what a terminal shows, or break its lines.
+    let is_hidden = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let spell = |c: char| if is_hidden(c) { c.escape_default().collect() } else { c.to_string() };
     text.chars().map(spell).collect()
 }
 

@@ -12,6 +12,7 @@ use tombolo_api::{
     broker::AdvertisementSpec,
     condition::{ADDRESSES_OFFERED, JOINED, RANGES_ACCEPTED, Verdict, reason},
     invitation::Invitation,
+    limits,
     local::LocalClusterSpec,
     names,
     settings::Settings,
@@ -19,7 +20,7 @@ use tombolo_api::{
 };
 use tombolo_daemon::{Mirror, OnBreak, Wakeup, api};
 use tombolo_plan::{
-    admission::{self, Local},
+    admission::{self, Admission, Local},
     aliases,
     layout::Layout,
     recall::Recalled,
@@ -59,9 +60,9 @@ const RETRY: Duration = Duration::from_millis(500);
 /// Bounds the work that pods cause by changing.
 const BETWEEN_LAYOUTS: Duration = Duration::from_millis(100);
 
-pub async fn run(client: Client) -> Infallible {
+pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
     let wakeup = Wakeup::default();
-    let objects = Objects::watch(&client, &wakeup);
+    let objects = Objects::watch(&client, invitation_secret, &wakeup);
     let discovery = Discovery::new(&client, &wakeup);
     let (mut events, metrics) = (Events::start(&client), LeaderMetrics::start());
     let mut leader = Leader {
@@ -285,12 +286,12 @@ impl Leader {
     ) -> Result<Verdict> {
         let (listing, before) = (&roster.listing, self.objects.peer_specs());
         let Recalled { members, kept } = listing.recall(local, &before);
-        self.objects
-            .save_peers(
-                admission::admit(local, &members, &listing.with_published_views(before)),
-                kept,
-            )
-            .await?;
+        let mut admitted = admission::admit(local, &members, &listing.with_published_views(before));
+        for (name, why) in &listing.unreadable {
+            admitted.entry(name.clone()).or_insert_with(|| Admission::set_aside(name, why));
+        }
+        self.objects.save_peers(admitted, kept).await?;
+
         let spec = AdvertisementSpec {
             cluster_uid: survey.cluster_uid.clone(),
             version: VERSION.into(),
@@ -309,6 +310,12 @@ impl Leader {
             ),
             views: listing.views(&self.objects.peer_specs()),
         };
+        if let Err(why) = limits::check_advertisement(&spec) {
+            let message = format!(
+                "the broker is told nothing new of this cluster, because {why}: name a few wide ranges with --pod-cidr and --service-cidr"
+            );
+            return Ok(Verdict::bad("TooLarge", message));
+        }
         if let Some(link) = &self.link {
             link.intend(Intent::Advertise { spec, basis: listing.own.clone(), shares_services });
         }
@@ -320,14 +327,15 @@ impl Leader {
 
     /// Keeps the link to the broker in step with the invitation. A bad one leaves the link be.
     fn roster(&mut self, cluster: &LocalClusterSpec, survey: &Survey) -> Result<Roster, Verdict> {
-        let secret = self.objects.invitation.get(names::INVITATION_SECRET);
+        let secret = self.objects.invitation.list().pop();
         let bytes =
             secret.as_ref().and_then(|secret| secret.data.as_ref()?.get(names::INVITATION_KEY));
         let invitation = match bytes {
             Some(bytes) => Invitation::parse(&bytes.0).map_err(|error| error.to_string()),
-            None => {
-                Err(format!("the Secret {} is missing: install again", names::INVITATION_SECRET))
-            }
+            None => Err(format!(
+                "the Secret with the invitation is missing, or lacks the key `{}`: install again, or make the one that the value invitationSecret names",
+                names::INVITATION_KEY
+            )),
         };
         let invitation =
             invitation.map_err(|message| Verdict::bad("InvalidInvitation", message))?;

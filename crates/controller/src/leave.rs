@@ -12,7 +12,6 @@ use tombolo_api::{
     settings::GatewaySettings,
     text,
 };
-use tombolo_daemon::{Mirror, Object};
 use tombolo_plan::vigil::Vigil;
 
 use crate::{
@@ -69,16 +68,20 @@ pub async fn step(
     }
 }
 
-/// What Helm did not make goes with the release only after a leave, so that deleting the
-/// release's objects by accident does not end the membership.
+/// The LocalCluster goes with the release only after a leave, so that deleting the release's objects
+/// by accident does not end the membership. The credential stays even then: the invitation is spent,
+/// and a reinstall has nothing else.
 pub async fn set_owner(objects: &Objects, owner: Option<OwnerReference>) -> Result<()> {
-    own(&objects.cluster, owner.as_slice()).await?;
-    own(&objects.credential, owner.as_slice()).await
-}
-
-async fn own<K: Object>(mirror: &Mirror<K>, owners: &[OwnerReference]) -> Result<()> {
-    for object in mirror.list().iter().filter(|object| object.owner_references() != owners) {
-        mirror.patch_metadata(object, json!({ "ownerReferences": owners })).await?;
+    for cluster in objects
+        .cluster
+        .list()
+        .iter()
+        .filter(|cluster| cluster.owner_references() != owner.as_slice())
+    {
+        objects
+            .cluster
+            .patch_metadata(cluster, json!({ "ownerReferences": owner.as_slice() }))
+            .await?;
     }
     Ok(())
 }

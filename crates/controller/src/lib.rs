@@ -37,6 +37,7 @@ use self::election::Candidate;
 pub async fn run(
     client: Client,
     identity: String,
+    invitation_secret: &str,
     dns: Option<(SocketAddr, u32)>,
     state: StateDir,
     readiness: Readiness,
@@ -48,7 +49,7 @@ pub async fn run(
     metrics::follow();
     let mut candidate = Candidate::new(&client, identity);
     tokio::select! {
-        never = candidate.lead_when_elected(|| leader::run(client.clone())) => match never {},
+        never = candidate.lead_when_elected(|| leader::run(client.clone(), invitation_secret)) => match never {},
         never = report_readiness(&client, dns.as_ref(), &wakeup, &readiness) => match never {},
         stopped = shutdown() => stopped?,
     }

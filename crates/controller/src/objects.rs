@@ -10,7 +10,7 @@ use kube::{
     core::object::{HasSpec, HasStatus},
 };
 use tombolo_api::{
-    condition::{self, ON_BROKER, RANGES_ACCEPTED, ROUTED, Verdict},
+    condition::{self, GATEWAYS_ACCEPTED, ON_BROKER, RANGES_ACCEPTED, ROUTED, Verdict},
     local::{
         Conditions, GatewayNode, LocalCluster, LocalClusterSpec, PeerCluster, PeerClusterSpec,
         TransitNode, TransitNodeSpec,
@@ -34,10 +34,10 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn watch(client: &Client, wakeup: &Wakeup) -> Self {
+    pub fn watch(client: &Client, invitation_secret: &str, wakeup: &Wakeup) -> Self {
         Self {
             settings: Mirror::ours(client, Some(names::SETTINGS_CONFIG_MAP), wakeup),
-            invitation: Mirror::ours(client, Some(names::INVITATION_SECRET), wakeup),
+            invitation: Mirror::ours(client, Some(invitation_secret), wakeup),
             credential: Mirror::ours(client, Some(names::CREDENTIAL_SECRET), wakeup),
             cluster: Mirror::ours(client, Some(names::LOCAL_CLUSTER), wakeup),
             peers: Mirror::ours(client, None, wakeup),
@@ -104,9 +104,10 @@ impl Objects {
     ) -> Result<()> {
         let specs = admitted.iter().map(|(name, admission)| (name.clone(), admission.peer.clone()));
         sync(&self.peers, specs.collect(), PeerCluster::new).await?;
-        for (name, Admission { routed, ranges, .. }) in admitted {
+        for (name, Admission { routed, ranges, gateways, .. }) in admitted {
             if let Some(peer) = self.peers.get(&name) {
                 let mut verdicts = vec![(ROUTED, routed), (RANGES_ACCEPTED, ranges)];
+                verdicts.extend(gateways.map(|why| (GATEWAYS_ACCEPTED, why)));
                 verdicts.extend(kept.remove(&name).map(|why| (ON_BROKER, why)));
                 set_conditions(&self.peers, &peer, &verdicts).await?;
             }

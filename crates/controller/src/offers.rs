@@ -10,12 +10,13 @@ use tombolo_api::{
     Family, SLOTS, Slot,
     broker::{Candidate, Gateway, Lane},
     condition::Verdict,
+    limits,
     local::{LocalClusterSpec, LocalGateway},
     names::{NAMESPACE, SLOT_KEY},
     settings::Network,
 };
 use tombolo_daemon::{Mirror, Wakeup};
-use tombolo_plan::candidates::{Host, MAX_CANDIDATES};
+use tombolo_plan::candidates::Host;
 
 use crate::{nodes::NodeFacts, objects::Objects, resolver::Resolver};
 
@@ -144,7 +145,7 @@ impl Offers {
         private
             .chain(public)
             .filter(|candidate| seen.insert(SocketAddr::from(*candidate)))
-            .take(MAX_CANDIDATES)
+            .take(limits::CANDIDATES)
             .collect()
     }
 

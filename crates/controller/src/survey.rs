@@ -99,6 +99,7 @@ impl Survey {
             member: member.to_owned(),
             cable: settings.network.cable,
             overlaps: settings.overlaps,
+            allowed_ranges: settings.allowed_ranges.0.clone(),
             transit_ranges: roster.map(|r| r.membership.transit_ranges.clone()).unwrap_or_default(),
             alias_ranges: roster.map(|r| r.membership.alias_ranges.clone()).unwrap_or_default(),
             pod_ranges: all,

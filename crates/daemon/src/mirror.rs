@@ -135,6 +135,15 @@ impl<K: Object> Mirror<K> {
         self.read(|store| store.objects.len())
     }
 
+    pub fn count_in(&self, namespace: &str) -> usize {
+        self.read(|store| store.counts.get(namespace).copied().unwrap_or(0))
+    }
+
+    /// Why each object that is set aside cannot be read, by name and namespace.
+    pub fn unreadable(&self) -> BTreeMap<(String, String), String> {
+        self.read(|store| store.unreadable.clone())
+    }
+
     pub fn list(&self) -> Vec<Arc<K>> {
         self.read(|store| store.objects.values().cloned().collect())
     }

@@ -1,19 +1,17 @@
 //! Decides what this cluster accepts of what the other members advertise.
 
 mod claims;
+mod gateways;
 mod joining;
 mod pods;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use tombolo_api::{
-    Alias, Family, Range, SLOTS,
-    broker::{AdvertisementSpec, Gateway, MembershipSpec},
+    Alias, Family, Range,
+    broker::{AdvertisementSpec, MembershipSpec},
     condition::{Verdict, reason},
     local::{PeerClusterSpec, Sight},
     settings::{Cable, Overlaps},
@@ -25,7 +23,6 @@ pub use self::{
     claims::is_unicast,
     joining::{aliases_needed, check_joining},
 };
-use crate::candidates::MAX_CANDIDATES;
 
 /// This cluster.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +30,8 @@ pub struct Local {
     pub member: String,
     pub cable: Cable,
     pub overlaps: Overlaps,
+    /// Where other members' pods and Services may be seen as they are.
+    pub allowed_ranges: Vec<Range>,
     pub transit_ranges: Vec<Range>,
     pub alias_ranges: Vec<Range>,
     pub pod_ranges: Vec<Range>,
@@ -58,6 +57,8 @@ pub struct Admission {
     pub peer: PeerClusterSpec,
     pub routed: Verdict,
     pub ranges: Verdict,
+    /// Why a gateway is set aside, if one is.
+    pub gateways: Option<Verdict>,
 }
 
 const OVERLAP: &str = "RangeOverlap";
@@ -75,6 +76,7 @@ pub fn admit(
     let mut claims = Claims::of_local(local);
     let in_use = || members.iter().filter_map(|&member| Some((member, held(member)?)));
     in_use().for_each(|(member, held)| pods::keep(local, member, held, &mut claims));
+    members.iter().for_each(|member| claims.reserve(member));
     in_use().for_each(|(member, _)| claims.protect_gateways(member));
     let mut refusals = BTreeMap::new();
     for member in &members {
@@ -89,9 +91,10 @@ pub fn admit(
         }
     }
     let unrouted_services = admit_services(local, &members, before, &mut claims);
+    let keys = gateways::key_holders(before);
     let admission = |member: &&Member| {
         let (refusal, note) = (refusals.get(&member.name), unrouted_services.get(&member.name));
-        let mut admission = conclude(local, member, &claims, refusal, note);
+        let mut admission = conclude(local, member, (&claims, &keys), refusal, note);
         // Most revisions only change a view of some third member, which must not wake every node.
         let is_same = |old: &&PeerClusterSpec| {
             **old == PeerClusterSpec { revision: old.revision, ..admission.peer.clone() }
@@ -104,7 +107,33 @@ pub fn admit(
     members.iter().map(admission).collect()
 }
 
+impl Admission {
+    /// For a member whose advertisement cannot be used at all.
+    pub fn set_aside(name: &str, why: &str) -> Self {
+        let message = format!(
+            "{name}'s advertisement is set aside, and no traffic passes to it: {why}. Run `tombolo status` there, or revoke it"
+        );
+        let verdict = Verdict::bad("InvalidAdvertisement", message);
+        Self {
+            peer: PeerClusterSpec::default(),
+            routed: verdict.clone(),
+            ranges: verdict,
+            gateways: None,
+        }
+    }
+}
+
 impl Local {
+    fn check_allowed(&self, member: &str, kind: &str, range: Range) -> Result<(), String> {
+        match Range::without(&[range], &self.allowed_ranges).is_empty() {
+            true => Ok(()),
+            false => Err(format!(
+                "{member}'s {kind} range {range} is outside {}'s value allowedCIDRs",
+                self.member
+            )),
+        }
+    }
+
     /// The families in which both this cluster and `member` have pods.
     fn families_shared_with(&self, member: &Member) -> Vec<Family> {
         let both = [&self.pod_ranges, &member.advertisement.pod_ranges];
@@ -133,7 +162,10 @@ fn admit_services(
     ranges.sort_by_key(|(is_new, ..)| *is_new);
     let mut unrouted = BTreeMap::new();
     for (_, member, range) in ranges {
-        if let Err(collision) = claims.take(&member.name, Use::Services, range) {
+        let allowed = local.check_allowed(&member.name, "service", range);
+        if let Err(collision) =
+            allowed.and_then(|()| claims.take(&member.name, Use::Services, range))
+        {
             unrouted.insert(member.name.clone(), collision);
         }
     }
@@ -143,7 +175,7 @@ fn admit_services(
 fn conclude(
     local: &Local,
     member: &Member,
-    claims: &Claims,
+    (claims, keys): (&Claims, &gateways::KeyHolders),
     refusal: Option<&String>,
     unrouted_services: Option<&String>,
 ) -> Admission {
@@ -184,6 +216,7 @@ fn conclude(
         pod_ranges: view.pod_ranges.clone(),
         alias_ranges: Range::common(&view.alias_ranges, &local.alias_ranges),
     });
+    let (gateways, set_aside) = gateways::usable(member, claims, keys);
     let peer = PeerClusterSpec {
         index: member.membership.index,
         routed: routed.holds,
@@ -196,9 +229,9 @@ fn conclude(
         service_ranges: claims.held_by(name, Use::Services),
         sees_us: sees_us.unwrap_or_default(),
         relays: theirs.relays,
-        gateways: usable_gateways(member, claims),
+        gateways,
     };
-    Admission { peer, routed, ranges }
+    Admission { peer, routed, ranges, gateways: set_aside }
 }
 
 /// What a user should know of a member whose pods are all reached.
@@ -216,22 +249,4 @@ fn notes(name: &str, aliases: &[Alias], unrouted_services: Option<&String>) -> V
     });
     let (reasons, notes): (Vec<_>, Vec<_>) = aliased.into_iter().chain(services).unzip();
     Verdict::good(reasons.first().unwrap_or(&"Accepted"), notes.join("\n"))
-}
-
-/// One gateway for each slot, inside the member's transit range, and with no candidate that
-/// would send a tunnel's outer packets into a tunnel.
-fn usable_gateways(member: &Member, claims: &Claims) -> Vec<Gateway> {
-    let in_range = |a: &IpAddr| member.membership.transit_ranges.iter().any(|r| r.contains(*a));
-    let (mut slots, mut addresses) = (BTreeSet::new(), BTreeSet::new());
-    let mut gateways = member.advertisement.gateways.clone();
-    gateways.retain(|gateway| {
-        gateway.slot < SLOTS
-            && gateway.transit_addresses.iter().all(|a| in_range(a) && addresses.insert(*a))
-            && slots.insert(gateway.slot)
-    });
-    for lane in gateways.iter_mut().flat_map(|gateway| &mut gateway.lanes) {
-        lane.candidates.truncate(MAX_CANDIDATES);
-        lane.candidates.retain(|candidate| claims.is_underlay(candidate.address));
-    }
-    gateways
 }

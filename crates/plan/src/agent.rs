@@ -92,6 +92,16 @@ fn gateways_toward(
 }
 
 fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
+    let vxlan = Vxlan {
+        port: inputs.cluster.network.ports.nodes,
+        local: Some(inputs.node.address),
+        neighbours: neighbours(inputs),
+    };
+    inputs.device(NODE_DEVICE.into(), inputs.vxlan_mtu(underlay_mtu), Some(vxlan))
+}
+
+/// The hosts that this node exchanges packets with: a worker its gateways, and a gateway all.
+pub(crate) fn neighbours(inputs: &NodeInputs) -> Vec<Neighbour> {
     let port = inputs.cluster.network.ports.nodes;
     let hosts: Vec<(&Vec<IpAddr>, IpAddr)> = if inputs.slot().is_some() {
         inputs.other_nodes.iter().map(|node| (&node.transit_addresses, node.address)).collect()
@@ -104,8 +114,7 @@ fn node_device(inputs: &NodeInputs, underlay_mtu: u32) -> Device {
     let neighbours = hosts.filter_map(|(transit, address)| {
         Some(Neighbour { transit: ipv4(transit)?, endpoint: SocketAddr::new(address, port) })
     });
-    let vxlan = Vxlan { port, local: Some(inputs.node.address), neighbours: neighbours.collect() };
-    inputs.device(NODE_DEVICE.into(), inputs.vxlan_mtu(underlay_mtu), Some(vxlan))
+    neighbours.collect()
 }
 
 #[cfg(test)]

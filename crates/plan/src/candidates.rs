@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use tombolo_api::SLOTS;
+use tombolo_api::{SLOTS, limits};
 
 /// One entry of a node's annotation.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,16 +21,13 @@ pub enum Host {
     Name(String),
 }
 
-/// Readers ignore a lane's further candidates.
-pub const MAX_CANDIDATES: usize = 16;
-
 impl PublicAddress {
     /// The entries that can be read, and the others.
     pub fn parse_list(text: &str) -> (Vec<Self>, Vec<String>) {
         let entries =
             text.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty());
         let (mut good, mut bad) = (Vec::new(), Vec::new());
-        for entry in entries.take(MAX_CANDIDATES) {
+        for entry in entries.take(limits::CANDIDATES) {
             match Self::parse(entry) {
                 Some(address) => good.push(address),
                 None => bad.push(entry.chars().take(80).collect()),

@@ -44,3 +44,12 @@ fn own_addresses(inputs: &NodeInputs) -> impl Iterator<Item = Range> {
     let transit = inputs.families().into_iter().map(|family| inputs.transit_in(family).into());
     inputs.node.pod_ranges.iter().copied().chain(transit)
 }
+
+/// Does `action` unless a local pod has forged the source: the packet came in on the device that has
+/// its destination, or on the one that leads back to its source.
+fn unless_forged(action: &str) -> String {
+    lines([
+        format!("fib daddr . iif type local {action}"),
+        format!("fib saddr . iif oif exists {action}"),
+    ])
+}

@@ -22,6 +22,8 @@ pub struct Listing {
     pub own: Option<AdvertisementSpec>,
     /// The others that have joined.
     pub others: Vec<Member>,
+    /// Those whose advertisement is set aside, and why.
+    pub unreadable: BTreeMap<String, String>,
     /// The names of all Memberships.
     pub invited: BTreeSet<String>,
 }
@@ -168,6 +170,7 @@ mod tests {
     fn outcome(recorded: Option<Presence>, presence: Presence, revision: i64) -> &'static str {
         let (local, mut before) = (
             Local {
+                allowed_ranges: crate::samples::ranges("10.0.0.0/8"),
                 member: "east".into(),
                 pod_ranges: on_node(1).cluster.pod_ranges,
                 ..Local::default()
@@ -180,6 +183,7 @@ mod tests {
         let views =
             recorded.map(|on_broker| View { member: "west".into(), on_broker, ..View::default() });
         let mut listing = Listing {
+            unreadable: BTreeMap::new(),
             own: Some(AdvertisementSpec { views: Vec::from_iter(views), ..Default::default() }),
             others: Vec::from_iter((presence == Joined).then_some(west)),
             invited: BTreeSet::from_iter((presence > Absent).then(|| "west".to_owned())),

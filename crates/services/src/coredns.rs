@@ -1,7 +1,7 @@
 //! Makes the cluster's CoreDNS forward `clusterset.local` to Tombolo, and proves that it does.
 
 mod backoff;
-mod corefile;
+pub mod corefile;
 mod layout;
 mod proof;
 

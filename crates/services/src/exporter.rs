@@ -21,7 +21,8 @@ use crate::{
     Context,
     key::Key,
     plan::{Offer, export, merge},
-    watches::{Remote, View},
+    view::View,
+    watches::Remote,
 };
 
 /// Counts recent status writes by service. Another controller may be undoing each of them.

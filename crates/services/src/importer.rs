@@ -16,7 +16,8 @@ use tombolo_daemon::{Mirror, Object, Queue, api};
 use crate::{
     key::{self, Key},
     plan::{Offer, export::is_foreign, import, merge},
-    watches::{Local, View},
+    view::View,
+    watches::Local,
 };
 
 const OLD_IP_ATTEMPTS: u32 = 20;

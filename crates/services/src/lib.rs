@@ -10,8 +10,10 @@ mod importer;
 mod key;
 mod plan;
 mod retire;
+mod set_aside;
 mod settling;
 mod standard;
+mod view;
 mod watches;
 
 use std::{
@@ -31,7 +33,7 @@ use tombolo_api::{
 use tombolo_daemon::{Task, Wakeup, lock};
 
 pub use self::{
-    coredns::upstreams,
+    coredns::{corefile, upstreams},
     key::OWNER_LABEL,
     plan::export::is_foreign,
     retire::{retire, withdraw},
@@ -94,7 +96,7 @@ impl Services {
         let tasks = [
             Task::spawn(standard::run(client.clone(), contexts.clone(), board.clone())),
             Task::spawn(coredns::run(client.clone(), contexts.clone(), board.clone())),
-            Task::spawn(watches::run(client.clone(), contexts)),
+            Task::spawn(watches::run(client.clone(), contexts, board.clone())),
         ];
         Self { context, board, _tasks: tasks }
     }
@@ -115,6 +117,12 @@ impl Services {
 }
 
 impl Board {
+    fn withdraw(&self, kind: &str) {
+        if lock(&self.verdicts).remove(kind).is_some() {
+            self.changed.notify_one();
+        }
+    }
+
     fn post(&self, kind: &'static str, verdict: Verdict) {
         if lock(&self.verdicts).insert(kind, verdict.clone()) != Some(verdict) {
             self.changed.notify_one();

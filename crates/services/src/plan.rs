@@ -5,6 +5,7 @@ pub mod import;
 pub mod merge;
 #[cfg(test)]
 mod tests;
+pub mod vet;
 
 use std::collections::BTreeMap;
 

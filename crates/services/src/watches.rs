@@ -1,7 +1,7 @@
 //! Watches everything that a service depends on, and queues the service when any of it changes.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::{Arc, Mutex},
 };
 
@@ -15,18 +15,17 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tombolo_api::{
-    Family,
-    condition::Verdict,
-    mcs::{SOURCE_CLUSTER_LABEL, ServiceExport, ServiceImport},
+    mcs::{ServiceExport, ServiceImport},
     shared::{SharedService, SharedSlice},
 };
 use tombolo_daemon::{Grouping, Mirror, Object, OnBreak, Queue, Wakeup, lock};
 
 use crate::{
-    Broker, Context, exporter, importer,
+    Board, Broker, Context, exporter, importer,
     key::{self, Key, OWNER_LABEL},
-    plan::{Offer, export, merge},
+    set_aside::SetAside,
     settling::Settling,
+    view::View,
 };
 
 /// Everything is grouped by [`Key`].
@@ -44,25 +43,14 @@ pub struct Remote {
     pub slices: Mirror<SharedSlice>,
 }
 
-/// What one job works from.
-#[derive(Clone)]
-pub struct View {
-    pub context: Arc<Context>,
-    pub local: Arc<Local>,
-    /// The broker as last seen. It outlives the session, so local changes go on without it.
-    pub remote: Option<Arc<Remote>>,
-    /// For the members in these namespaces: read instead where the broker is behind it.
-    former: Arc<BTreeMap<String, Arc<Remote>>>,
-}
-
-pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
+pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, board: Board) {
     // Two queues, so that writes to a slow broker never hold up local ones.
     let queues = [Queue::default(), Queue::default()];
     let wakeup = Wakeup::default();
     let local = Arc::new(Local::watch(&client, &queues, &wakeup));
     let current: Mutex<Option<View>> = Mutex::default();
     let view = || lock(&current).clone();
-    let [exports, imports] = &queues;
+    let ([exports, imports], set_aside) = (&queues, Arc::new(SetAside::new(board)));
     let reports = &exporter::Reports::default();
 
     let follow = async {
@@ -89,7 +77,14 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
                     &context.peers,
                     Instant::now(),
                 );
-                let now = View { context, local: local.clone(), remote, former: former.into() };
+                let now = View {
+                    context,
+                    local: local.clone(),
+                    remote,
+                    former: former.into(),
+                    set_aside: set_aside.clone(),
+                };
+                now.note_unreadable();
                 let everything = before.is_none_or(|old| {
                     is_replaced
                         || old.context != now.context
@@ -128,104 +123,6 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>) {
             importer::reconcile(key, &view, imports).await
         }),
     );
-}
-
-impl View {
-    /// This cluster's export and what it comes to, unless another controller manages it.
-    pub fn own_export(&self, key: Key) -> Option<(Arc<ServiceExport>, Result<Offer, Verdict>)> {
-        let (local, group) = (&self.local, key.to_string());
-        let export = local.exports.group(&group).pop();
-        let export = export
-            .filter(|e| !export::is_foreign(&**e) && e.metadata.deletion_timestamp.is_none())?;
-        let service =
-            local.services.group(&group).into_iter().find(|service| !key::is_ours(&**service));
-        let mut slices = local.slices.group(&group);
-        slices.retain(|slice| !key::is_ours(&**slice));
-        let offer = export::offer(key, &self.context.member, &export, service.as_deref(), &slices);
-        Some((export, offer))
-    }
-
-    /// Every cluster's offer, the oldest first, if all are known.
-    pub fn offers(&self, key: Key, own: Option<Offer>) -> Option<Vec<Offer>> {
-        let group = key.to_string();
-        let current = self.remote.as_ref().filter(|_| !self.is_orphaned(&group))?;
-        let remote = self.context.peers.iter().filter_map(|(namespace, peer)| {
-            let former = self
-                .former
-                .get(namespace)
-                .filter(|former| current.is_behind(former, namespace, &group));
-            let shared = former.unwrap_or(current);
-            let service = shared.services.get_in(namespace, &group)?;
-            let slices = shared.slices.group(&group).into_iter();
-            let own_slices = slices
-                .filter(|s| peer.reachable && s.metadata.namespace.as_ref() == Some(namespace));
-            let slices = own_slices.map(|slice| {
-                let mut spec = slice.spec.clone();
-                // Nothing else is routed there, and a member must not steer traffic elsewhere.
-                let family = spec.address_type;
-                spec.endpoints.retain_mut(|endpoint| {
-                    let seen = peer.pods.iter().find_map(|range| range.of(endpoint.address));
-                    seen.inspect(|seen| endpoint.address = *seen)
-                        .is_some_and(|seen| Family::of(seen) == family)
-                });
-                (slice.name_any(), spec)
-            });
-            Some(Offer {
-                cluster: peer.name.clone(),
-                service: service.spec.clone(),
-                slices: slices.collect(),
-            })
-        });
-        let mut offers: Vec<Offer> = remote.chain(own).collect();
-        merge::sort(&mut offers);
-        Some(offers)
-    }
-
-    /// Why this cluster makes no import of a service, whoever exports it.
-    pub fn obstacle(&self, key: Key) -> Option<&'static str> {
-        let import = self.local.imports.group(&key.to_string()).pop();
-        if import.is_some_and(|import| !key::is_ours(&*import) || export::is_foreign(&*import)) {
-            return Some("its ServiceImport here is someone else's");
-        }
-        let excluded = &self.context.settings.import.exclude_namespaces;
-        excluded
-            .iter()
-            .any(|name| name == key.namespace)
-            .then_some("its namespace is in services.import.excludeNamespaces")
-    }
-
-    /// Whether a service has endpoints here that nothing says any more: their member is forgotten,
-    /// and this leader never saw it.
-    fn is_orphaned(&self, group: &str) -> bool {
-        let peers = self.context.peers.iter();
-        let mut unknown = peers
-            .filter(|(namespace, peer)| peer.is_forgotten && !self.former.contains_key(*namespace));
-        unknown.any(|(_, peer)| {
-            let slices = self.local.slices.group(group);
-            peer.reachable
-                && slices
-                    .iter()
-                    .any(|slice| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(&peer.name))
-        })
-    }
-
-    fn keys(&self) -> BTreeSet<String> {
-        let local = &self.local;
-        let derived =
-            local.services.list().into_iter().filter_map(|service| key::of_derived(&*service));
-        let slices = local.slices.list().into_iter().filter_map(|slice| key::of_derived(&*slice));
-        let shared = self
-            .remote
-            .iter()
-            .flat_map(|remote| [remote.services.groups(), remote.slices.groups()]);
-        [local.exports.groups(), local.imports.groups()]
-            .into_iter()
-            .chain(shared)
-            .flatten()
-            .chain(derived)
-            .chain(slices)
-            .collect()
-    }
 }
 
 impl Local {
@@ -284,7 +181,7 @@ impl Remote {
     }
 
     /// Whether it lacks, or has an earlier version of, anything that `former` has of one member's service.
-    fn is_behind(&self, former: &Self, namespace: &str, group: &str) -> bool {
+    pub fn is_behind(&self, former: &Self, namespace: &str, group: &str) -> bool {
         fn lacks<K: Object>([now, former]: [&Mirror<K>; 2], namespace: &str, group: &str) -> bool {
             let mut old = former
                 .group(group)

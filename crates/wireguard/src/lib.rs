@@ -19,6 +19,12 @@ mod workers;
 
 pub use engine::{Engine, Error};
 
+/// Whether the configuration socket would understand `request`. For fuzzing.
+#[doc(hidden)]
+pub fn accepts_request(request: &[u8]) -> bool {
+    uapi::parse(request).is_ok()
+}
+
 /// The same cases on every run, so that a failure can be repeated.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -1,5 +1,7 @@
 # The text of the file that `tombolo invite` wrote: --set-file invitation=east.invitation
 invitation: ""
+# Or the name of a Secret of your own in tombolo-system, which has that text under the key `invitation`.
+invitationSecret: ""
 
 image:
   # No image is published: build one with scripts/image, and push it.
@@ -18,7 +20,11 @@ cable: wireguard
 podCIDRs: []
 serviceCIDRs: []
 
-# When a member's pod range collides with something: see it under an alias, or refuse.
+# Where other members' pods and Services may be. A routed range hides every other host in it, so
+# narrow this if your own networks are in it. Pods outside it are seen under an alias.
+allowedCIDRs: [10.0.0.0/8, 100.64.0.0/10, 172.16.0.0/12, 192.168.0.0/16, 198.18.0.0/15, "fc00::/7"]
+
+# When a member's pod range collides with something, or is not allowed: see it under an alias, or refuse.
 overlaps: alias
 
 # Find the pods that are outside their node's spec.podCIDR, as on AWS and with Cilium's own pools.
@@ -67,8 +73,15 @@ services:
   crds: auto
   # Where a service's traffic goes first, unless its export says: all, local, or local,west.
   prefer: all
+  # With no namespaces listed, all are allowed but the excluded ones.
+  export:
+    namespaces: []
+    excludeNamespaces: []
   import:
+    namespaces: []
     excludeNamespaces: [kube-system, tombolo-system]
+    # While a member exports more services, none is newly imported from it.
+    maxPerMember: 10000
   dns:
     # In seconds, for negative answers too.
     ttl: 5

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{
     ByteString,
     api::{
-        authentication::v1::{TokenRequest, TokenRequestSpec},
+        authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec},
         core::v1::{Secret, ServiceAccount},
     },
 };
@@ -53,15 +53,25 @@ impl Credential {
         serde_json::from_slice(&secret.data.as_ref()?.get(KEY)?.0).ok()
     }
 
-    /// Asks the `broker` for a token of the account that `invitation` names.
+    /// Asks the `broker` for a token of the account that `invitation` names. It ends with the Secret that it is `bound` to.
     pub async fn request(
         broker: &Client,
         invitation: &Invitation,
         life: SignedDuration,
+        bound: Option<&Secret>,
     ) -> Result<Self> {
         let accounts = Api::<ServiceAccount>::namespaced(broker.clone(), &invitation.namespace);
-        let spec =
-            TokenRequestSpec { expiration_seconds: Some(life.as_secs()), ..Default::default() };
+        let reference = |secret: &Secret| BoundObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Secret".into()),
+            name: secret.metadata.name.clone(),
+            uid: secret.metadata.uid.clone(),
+        };
+        let spec = TokenRequestSpec {
+            expiration_seconds: Some(life.as_secs()),
+            bound_object_ref: bound.map(reference),
+            ..Default::default()
+        };
         let request = TokenRequest { spec: spec.into(), ..Default::default() };
         let (account, params) = (&invitation.service_account, PostParams::default());
         let granted = bounded(accounts.create_token_request(account, &params, &request)).await?;
@@ -86,7 +96,7 @@ impl Credential {
         local: &Client,
         invitation: &Invitation,
     ) -> Result<Self> {
-        let credential = Self::request(broker, invitation, LIFE).await?;
+        let credential = Self::request(broker, invitation, LIFE, None).await?;
         let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&credential)?))];
         let metadata = ObjectMeta { name: Some(CREDENTIAL_SECRET.into()), ..Default::default() };
         let patch =

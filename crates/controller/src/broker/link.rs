@@ -107,10 +107,27 @@ impl Keeper {
         let mut heartbeat = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         session.roster(&self.cluster_uid)?;
+        credential.take_if(|_| session.is_by_invitation);
         self.renew(&session, &mut credential).await;
-        let mut services_are_withdrawn = false;
+        let (mut services_are_withdrawn, mut is_spent) = (false, session.is_by_invitation);
         loop {
-            session.roster(&self.cluster_uid)?;
+            // This session would end with the invitation, so it makes way for one that does not.
+            if session.is_by_invitation && credential.is_some() {
+                sleep(RETRY / 20).await;
+                *has_lasted = true;
+                return Err(Verdict::bad(
+                    reason::PENDING,
+                    "changing to the member's own credential",
+                ));
+            }
+            if session.roster(&self.cluster_uid)?.listing.claimed().is_some() && !is_spent {
+                let spent = session.spend_invitation().await;
+                is_spent = spent
+                    .inspect_err(|error| {
+                        tracing::warn!("cannot spend the invitation: {}", api::describe(error))
+                    })
+                    .is_ok();
+            }
             let intent = self.intent.borrow_and_update().clone();
             let written = carry_out(intent, &session, &mut services_are_withdrawn).await;
             written.map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;

@@ -1,18 +1,21 @@
 //! One connection to the broker, and what it shows.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
 use jiff::Timestamp;
-use kube::{Api, Client, Config, ResourceExt};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client, Config, ResourceExt, api::DeleteParams};
 use rustls_pki_types::{CertificateDer, pem::PemObject};
 use tokio::{net::lookup_host, time::timeout};
 use tombolo_api::{
     broker::{Advertisement, AdvertisementSpec, Membership, MembershipSpec},
     condition::{Verdict, reason},
     invitation::{Invitation, Token},
+    limits,
+    names::INVITATION_SECRET,
 };
 use tombolo_daemon::{
     Mirror, OnBreak, Wakeup,
@@ -26,6 +29,8 @@ use super::Credential;
 pub struct Session {
     pub(super) broker: Broker,
     pub(super) changed: Wakeup,
+    /// Whether it uses the invitation's token, and not the member's own.
+    pub(super) is_by_invitation: bool,
     invitation: Invitation,
     addresses: Vec<IpAddr>,
     memberships: Mirror<Membership>,
@@ -57,7 +62,12 @@ impl Session {
             check_expiry(invitation).map_err(|_| rejected(invitation))?;
         }
         check_expiry(invitation)?;
-        Self::open_with(invitation, &invitation.token).await
+        match Self::open_with(invitation, &invitation.token).await {
+            Err(problem) if problem.reason == reason::REJECTED && credential.is_none() => {
+                Err(spent(invitation))
+            }
+            opened => opened,
+        }
     }
 
     /// Fails if the member's name is held by a cluster other than `cluster_uid`.
@@ -76,17 +86,30 @@ impl Session {
             return Err(Verdict::bad(reason::NAME_TAKEN, message));
         }
         // A member is whoever writes in the namespace that its Membership names.
-        let others = self.memberships.list().into_iter().filter_map(|other| {
-            let other_name = Some(other.name_any()).filter(|other| other != name)?;
-            let advertisement = self.advertisements.get_in(&other.spec.namespace, &other_name)?;
-            let (membership, advertisement) = (other.spec.clone(), advertisement.spec.clone());
-            Some(Member { name: other_name, membership, advertisement })
-        });
+        let (mut others, mut unreadable) = (Vec::new(), BTreeMap::new());
+        let defects = self.advertisements.unreadable();
+        for other in self.memberships.list().into_iter().filter(|other| other.name_any() != *name) {
+            let (name, membership) = (other.name_any(), other.spec.clone());
+            let defect = defects.get(&(name.clone(), membership.namespace.clone())).cloned();
+            let advertisement = self.advertisements.get_in(&membership.namespace, &name);
+            match (
+                defect.or_else(|| limits::check_advertisement(&advertisement.as_ref()?.spec).err()),
+                advertisement,
+            ) {
+                (Some(why), _) => drop(unreadable.insert(name, why)),
+                (None, found) => others.extend(found.map(|found| Member {
+                    name,
+                    membership,
+                    advertisement: found.spec.clone(),
+                })),
+            }
+        }
         Ok(Roster {
             membership: membership.spec.clone(),
             listing: Listing {
                 own,
-                others: others.collect(),
+                others,
+                unreadable,
                 invited: self.memberships.list().iter().map(|other| other.name_any()).collect(),
             },
             broker: self.broker.clone(),
@@ -109,6 +132,17 @@ impl Session {
         let Invitation { namespace, member, .. } = &self.invitation;
         let spec = AdvertisementSpec { revision, ..spec };
         self.advertisements.save_spec(namespace, member, spec, Advertisement::new).await.map(drop)
+    }
+
+    /// The broker honours the invitation's token for up to ten seconds more.
+    pub(super) async fn spend_invitation(&self) -> Result<()> {
+        api::delete::<Secret>(
+            &self.broker.client,
+            Some(&self.invitation.namespace),
+            INVITATION_SECRET,
+            &DeleteParams::default(),
+        )
+        .await
     }
 
     pub(super) async fn withdraw_services(&self) -> Result<()> {
@@ -145,6 +179,7 @@ impl Session {
             memberships: Mirror::all(&client, &changed, OnBreak::Freeze),
             advertisements: Mirror::all(&client, &changed, OnBreak::Freeze),
             addresses: resolve(&url).await,
+            is_by_invitation: *token == invitation.token,
             invitation: invitation.clone(),
             broker: Broker { client: client.into(), namespace: invitation.namespace.clone() },
             changed,
@@ -205,6 +240,14 @@ fn rejected(invitation: &Invitation) -> Verdict {
          replaced, or have run out. Write a new invitation with `tombolo invite {member} \
          --replace`, and join with it. If the broker has lost its data, first run `tombolo broker \
          init --recover-from CONTEXT` with a member's context"
+    );
+    Verdict::bad(reason::REJECTED, message)
+}
+
+fn spent(Invitation { member, broker, .. }: &Invitation) -> Verdict {
+    let message = format!(
+        "the broker at {broker} does not accept this invitation: another cluster has already joined as {member} with it, or it \
+         was replaced or revoked. Invite this cluster under another name, or write a new one with `tombolo invite {member} --replace`"
     );
     Verdict::bad(reason::REJECTED, message)
 }

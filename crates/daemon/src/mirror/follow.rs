@@ -13,6 +13,7 @@ use kube::{
     core::DeserializeGuard,
     runtime::watcher::{self, Event},
 };
+use tombolo_api::text;
 
 use super::{
     Object, OnBreak, Wakeup,
@@ -50,15 +51,19 @@ impl<K: Object> Follower<K> {
         let (mut listed, mut retry, mut failed_at) =
             (Store::new(group_of), FIRST_RETRY, Instant::now());
         while let Some(event) = events.next().await {
-            let observe = |version: Version, object| {
-                let groups =
-                    lock(&state).store.as_mut().map(|store| store.observe(&version, object));
-                self.announce(groups.unwrap_or_default(), self.grouping.is_none());
+            let observe = |version: Version, (object, defect)| {
+                let changes = lock(&state).store.as_mut().map(|store| {
+                    (store.observe(&version, object), store.note_defect(&version.id, defect))
+                });
+                let (groups, is_news) = changes.unwrap_or_default();
+                self.announce(groups, self.grouping.is_none() || is_news);
             };
             match event {
                 Ok(Event::Init) => listed = Store::new(group_of),
                 Ok(Event::InitApply(object)) => {
-                    drop(listed.observe(&Version::of(&object), readable(object)))
+                    let (version, (object, defect)) = (Version::of(&object), readable(object));
+                    listed.observe(&version, object);
+                    listed.note_defect(&version.id, defect);
                 }
                 Ok(Event::InitDone) => {
                     let new = std::mem::replace(&mut listed, Store::new(group_of));
@@ -71,7 +76,7 @@ impl<K: Object> Follower<K> {
                     self.announce(groups, true);
                 }
                 Ok(Event::Apply(object)) => observe(Version::of(&object), readable(object)),
-                Ok(Event::Delete(object)) => observe(Version::of(&object), None),
+                Ok(Event::Delete(object)) => observe(Version::of(&object), (None, None)),
                 Err(error) => {
                     // Only time ends the back-off: a server may list well and never watch.
                     if std::mem::replace(&mut failed_at, Instant::now()).elapsed()
@@ -120,12 +125,15 @@ impl<K: Object> Follower<K> {
 }
 
 /// An object that cannot be read is set aside, so that the others keep working.
-fn readable<K: Object>(object: DeserializeGuard<K>) -> Option<K> {
+fn readable<K: Object>(object: DeserializeGuard<K>) -> (Option<K>, Option<String>) {
     let id = Version::of(&object).id;
-    object
-        .0
-        .inspect_err(|invalid| {
-            tracing::warn!("ignoring {} {id:?}: {:?}", K::kind(&()), invalid.error)
-        })
-        .ok()
+    match object.0 {
+        Ok(object) => (Some(object), None),
+        Err(invalid) => {
+            // It quotes what the object's writer chose.
+            let why = text::printable(&invalid.error.chars().take(200).collect::<String>());
+            tracing::warn!("ignoring {} {id:?}: {why}", K::kind(&()));
+            (None, Some(why))
+        }
+    }
 }

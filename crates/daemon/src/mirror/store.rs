@@ -13,6 +13,10 @@ pub type Id = (String, String);
 pub struct Store<K> {
     pub objects: BTreeMap<Id, Arc<K>>,
     pub groups: BTreeMap<String, BTreeSet<Id>>,
+    /// The objects that are set aside, and why.
+    pub unreadable: BTreeMap<Id, String>,
+    /// Of the objects in each namespace.
+    pub counts: BTreeMap<String, usize>,
     group_of: fn(&K) -> Option<String>,
     /// How far the watch has come.
     watched: Option<u128>,
@@ -20,7 +24,14 @@ pub struct Store<K> {
 
 impl<K: Resource> Store<K> {
     pub fn new(group_of: fn(&K) -> Option<String>) -> Self {
-        Self { objects: BTreeMap::new(), groups: BTreeMap::new(), group_of, watched: None }
+        Self {
+            objects: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
+            counts: BTreeMap::new(),
+            group_of,
+            watched: None,
+        }
     }
 
     /// Takes the watch's word on `event`: it is now `object`, or gone. Returns the groups affected.
@@ -34,6 +45,13 @@ impl<K: Resource> Store<K> {
         self.set(&event.id, object.map(trimmed))
     }
 
+    /// Notes why an object cannot be read, or that it now can. Says whether that is news.
+    pub fn note_defect(&mut self, id: &Id, defect: Option<String>) -> bool {
+        let before = self.unreadable.remove(id);
+        self.unreadable.extend(defect.clone().map(|why| (id.clone(), why)));
+        before != defect
+    }
+
     /// Takes the answer to a write, unless the watch has already gone past it.
     pub fn record(&mut self, written: K) -> Arc<K> {
         let (version, written) = (Version::of(&written), trimmed(written));
@@ -44,7 +62,11 @@ impl<K: Resource> Store<K> {
     }
 
     pub fn set(&mut self, id: &Id, object: Option<Arc<K>>) -> Vec<String> {
-        let old_group = self.objects.remove(id).and_then(|old| (self.group_of)(&old));
+        let old = self.objects.remove(id);
+        let count = self.counts.remove(&id.1).unwrap_or(0) + usize::from(object.is_some())
+            - usize::from(old.is_some());
+        self.counts.extend((count > 0).then(|| (id.1.clone(), count)));
+        let old_group = old.and_then(|old| (self.group_of)(&old));
         if let Some(group) = &old_group
             && self.groups.get_mut(group).is_some_and(|ids| ids.remove(id) && ids.is_empty())
         {

@@ -14,6 +14,8 @@ pub(super) enum Use {
     /// Pods among other hosts.
     Mixed,
     Alias,
+    /// What a Membership sets apart, in use or not.
+    Block,
     Services,
     Node,
     ApiServer,
@@ -77,6 +79,18 @@ impl Claims {
         claims
     }
 
+    /// Keeps later pod ranges and gateways off the addresses that the broker's administrator gave `member`.
+    pub fn reserve(&mut self, Member { name, membership, .. }: &Member) {
+        let transit = Family::BOTH
+            .into_iter()
+            .flat_map(|family| transit::ranges(family, &membership.transit_ranges));
+        self.take_free(
+            name,
+            Use::Block,
+            &Range::union(transit.chain(membership.alias_ranges.iter().copied())),
+        );
+    }
+
     /// Keeps later ranges off the addresses that `member`'s tunnels go to.
     pub fn protect_gateways(&mut self, member: &Member) {
         let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
@@ -88,7 +102,11 @@ impl Claims {
 
     /// Says what `range` would collide with.
     pub fn check(&self, holder: &str, purpose: Use, range: Range) -> Result<(), String> {
-        let is_own = |claim: &Claim| claim.holder == holder && claim.purpose == purpose;
+        let is_own = |claim: &Claim| match (claim.purpose, purpose) {
+            (Use::Block, Use::Services) => true,
+            (Use::Block, Use::Transit | Use::Alias) => claim.holder == holder,
+            (held, wanted) => claim.holder == holder && held == wanted,
+        };
         match self.0.iter().find(|claim| claim.range.overlaps(range) && !is_own(claim)) {
             None => Ok(()),
             Some(other) => Err(format!(
@@ -118,7 +136,7 @@ impl Claims {
     }
 
     pub fn release(&mut self, holder: &str) {
-        self.0.retain(|claim| claim.holder != holder);
+        self.0.retain(|claim| claim.holder != holder || claim.purpose == Use::Block);
     }
 
     pub fn held_by(&self, holder: &str, purpose: Use) -> Vec<Range> {
@@ -130,7 +148,10 @@ impl Claims {
     pub fn is_underlay(&self, address: IpAddr) -> bool {
         let mut claims = self.0.iter().filter(|claim| claim.range.contains(address));
         claims.all(|claim| {
-            matches!(claim.purpose, Use::Mixed | Use::Node | Use::ApiServer | Use::Broker)
+            matches!(
+                claim.purpose,
+                Use::Mixed | Use::Block | Use::Node | Use::ApiServer | Use::Broker
+            )
         })
     }
 
@@ -159,6 +180,7 @@ fn describe(holder: &str, purpose: Use, range: Range) -> String {
         Use::Transit => format!("{holder}'s transit range {range}"),
         Use::Pods | Use::Mixed => format!("{holder}'s pod range {range}"),
         Use::Alias => format!("{holder}'s alias block {range}"),
+        Use::Block => format!("{range}, which is set apart for {holder}"),
         Use::Services => format!("{holder}'s service range {range}"),
         Use::Node => format!("{holder}'s node at {}", range.first()),
         Use::ApiServer => format!("{holder}'s API server at {}", range.first()),

@@ -6,13 +6,14 @@ use super::{Claims, Local, Member, Use};
 use crate::transit;
 
 /// Claims what was `held` of the member and is still its own. Only this cluster's own growth
-/// takes a part away.
+/// or settings take a part away.
 pub(super) fn keep(local: &Local, member: &Member, held: &PeerClusterSpec, claims: &mut Claims) {
     let Member { name, membership, advertisement } = member;
     for family in local.families_shared_with(member) {
         let unmixed =
             Range::without(&family.among(&advertisement.pod_ranges), &advertisement.mixed_ranges);
-        claims.take_free(name, Use::Pods, &Range::common(&held.pod_ranges, &unmixed));
+        let allowed = Range::common(&unmixed, &local.allowed_ranges);
+        claims.take_free(name, Use::Pods, &Range::common(&held.pod_ranges, &allowed));
         claims.take_free(
             name,
             Use::Alias,
@@ -75,13 +76,15 @@ fn take_pods(
                 None => own_gateways
                     .check(name, Use::Pods, range)
                     .and_then(|()| claims.check(name, Use::Pods, range))
+                    .and_then(|()| local.check_allowed(name, "pod", range))
                     .err(),
             };
         let Some(collision) = new.iter().find_map(obstacle) else {
             return take_all(member, Use::Pods, &new, own_gateways, claims);
         };
         if let Some(refusal) = refusal(local, member, &collision) {
-            let unmixed = Range::without(&new, &advertisement.mixed_ranges);
+            let mut unmixed = Range::without(&new, &advertisement.mixed_ranges);
+            unmixed.retain(|range| local.check_allowed(name, "pod", *range).is_ok());
             // The ranges that collide with nothing still serve.
             let _ = take_all(member, Use::Pods, &unmixed, own_gateways, claims);
             return Err(refusal);

@@ -14,6 +14,7 @@ fn east() -> Local {
         member: "east".into(),
         cable: Cable::WireGuard,
         overlaps: Overlaps::Alias,
+        allowed_ranges: tombolo_api::settings::AllowedRanges::default().0,
         alias_ranges: ranges("248.1.0.0/16"),
         mixed_ranges: Vec::new(),
         transit_ranges: ranges("252.1.0.0/18"),
@@ -259,6 +260,64 @@ fn gateways_outside_the_rules_are_left_out() {
     let gateways = alone(west).peer.gateways;
     assert_eq!(gateways.len(), 1);
     assert_eq!(Vec::from_iter(gateways[0].lanes.iter().map(|l| l.candidates.len())), [0, 1, 1, 1]);
+}
+
+#[test]
+fn a_range_that_is_not_allowed_is_never_routed_as_it_is_unless_the_administrator_widens_them() {
+    for range in ["0.0.0.0/0", "8.8.8.0/24", "127.0.0.0/8", "169.254.169.0/24", "252.9.0.0/18"] {
+        let west = || member("west", 2, range, range);
+        assert_eq!(
+            Vec::from_iter(alone(west()).peer.ranges()),
+            ranges("252.2.0.0/18 248.2.0.0/16")
+        );
+        assert_eq!(
+            admit(&refusing(), &[west()], &BTreeMap::new())["west"].peer.ranges().count(),
+            0
+        );
+    }
+    let (wide, public) = (
+        Local { allowed_ranges: ranges("0.0.0.0/0"), ..east() },
+        [member("west", 2, "8.8.8.0/24", "127.0.0.0/24")],
+    );
+    let widened = peers(admit(&wide, &public, &BTreeMap::new()));
+    assert_eq!(Vec::from_iter(widened["west"].ranges()), ranges("252.2.0.0/18 8.8.8.0/24"));
+    assert_eq!(admit(&east(), &public, &widened)["west"].peer.pod_ranges, []);
+}
+
+#[test]
+fn neither_a_range_nor_a_gateways_address_takes_what_is_set_apart_for_a_newcomer() {
+    let wide = Local { allowed_ranges: ranges("0.0.0.0/0"), ..east() };
+    let before = peers(admit(&wide, &[member("evil", 2, "10.2.0.0/16", "")], &BTreeMap::new()));
+    let mut evil = member("evil", 2, "10.2.0.0/16 248.3.0.0/16", "");
+    evil.advertisement.gateways[0].lanes[0].candidates[0].address = ip("252.3.0.7");
+    let admitted = admit(&wide, &[evil, member("west", 3, "10.1.0.0/16", "")], &before);
+    assert_eq!(Vec::from_iter(admitted["west"].peer.ranges()), ranges("252.3.0.0/18 248.3.0.0/16"));
+    assert_eq!(admitted["evil"].peer.gateways[0].lanes[0].candidates, []);
+}
+
+#[test]
+fn a_gateway_with_anothers_key_or_a_name_that_is_code_is_set_aside() {
+    let west = member("west", 3, "10.3.0.0/16", "");
+    let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
+    let mut evil = member("evil", 2, "10.2.0.0/16", "");
+    evil.advertisement.gateways =
+        Vec::from_iter((0..3).map(|slot| remote_gateway("evil", 2, slot)));
+    evil.advertisement.gateways[0].lanes[1].public_key = "west-0-1".into();
+    evil.advertisement.gateways[1].node = "a\"; flush ruleset".into();
+    let admitted = admit(&east(), &[evil, west], &before);
+    assert_eq!(admitted["west"].peer, before["west"]);
+    assert_eq!(
+        Vec::from_iter(admitted["evil"].peer.gateways.iter().map(|gateway| gateway.slot)),
+        [2]
+    );
+    assert!(
+        admitted["evil"]
+            .gateways
+            .as_ref()
+            .unwrap()
+            .message
+            .contains("slot 0 has a key of west, the one in slot 1 has a name")
+    );
 }
 
 fn any_range() -> impl Strategy<Value = String> {

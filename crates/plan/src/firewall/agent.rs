@@ -1,13 +1,14 @@
 //! The table on every node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tombolo_api::{
     Alias, Family, Range, SLOTS,
     names::{AGENT_PROBE_PORT, DEVICE_PREFIX, GATEWAY_PROBE_PORT, NODE_DEVICE},
+    settings::Cable,
 };
 
-use super::{for_families, header, lines, own_addresses, set};
+use super::{for_families, header, lines, own_addresses, set, unless_forged};
 use crate::{NodeInputs, relay, transit};
 
 pub(crate) fn agent(inputs: &NodeInputs) -> String {
@@ -42,6 +43,27 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
             .map(header)
             .map(|ip| format!("iifname {ours} snat {ip} to {ip} saddr")),
     );
+    let hosts = Vec::from_iter(
+        crate::agent::neighbours(inputs).iter().map(|host| Range::from(host.endpoint.ip())),
+    );
+    let from_hosts = for_families(hosts.clone(), |_, ip, hosts| {
+        format!("{ip} daddr {address} udp dport {port} {ip} saddr {hosts} goto from-host")
+    });
+    let (not_from_pods, from_host) =
+        (not_from_pods(inputs, hosts), unless_forged("notrack accept"));
+    let (probe_ports, own_transit) = (
+        set([GATEWAY_PROBE_PORT, AGENT_PROBE_PORT]),
+        inputs.families().into_iter().map(|family| inputs.transit_in(family).into()),
+    );
+    let pings = for_families(own_transit, |family, ip, own| {
+        format!(
+            "{ip} daddr {own} {} type echo-request accept",
+            if family == Family::V4 { "icmp" } else { "icmpv6" }
+        )
+    });
+    let not_astray = for_families(inputs.cluster.transit_ranges.clone(), |_, ip, nodes| {
+        format!("{ip} daddr {nodes} oifname != {ours} oifname != \"lo\" drop")
+    });
     let (as_alias, alias_chains) = aliases(inputs, &ours);
     let outgoing = for_families(own_addresses(inputs), |family, ip, own| {
         format!(
@@ -51,9 +73,12 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
     });
     format!(
         r#"
+chain from-host {{
+    {from_host}
+}}
 chain outer-in {{
     type filter hook prerouting priority raw
-    {outer} daddr {address} udp dport {port} notrack
+    {from_hosts}
 }}
 chain outer-out {{
     type filter hook output priority raw
@@ -61,11 +86,13 @@ chain outer-out {{
     {outer} saddr {address} udp dport {port} notrack
     # No translation that slipped in while this table was missing may hold the probes.
     ip saddr {transit} udp sport {AGENT_PROBE_PORT} notrack
+    # The device comes before its routes, and meanwhile an answer would take the default route.
+    {not_astray}
 }}
 chain to-host {{
     ct state established,related accept
-    meta l4proto {{ icmp, ipv6-icmp }} accept
-    ip daddr {transit} udp dport {{ {GATEWAY_PROBE_PORT}, {AGENT_PROBE_PORT} }} accept
+    {pings}
+    ip daddr {transit} udp dport {probe_ports} accept
     {relayed}
     drop
 }}
@@ -76,9 +103,13 @@ chain before-node-ports {{
 chain input {{
     type filter hook input priority filter - 10
     iifname {ours} jump to-host
+    # Only what outer-in has vouched for, and so nothing that a Service has redirected here.
+    udp dport {port} ct state != untracked drop
+    ip daddr {transit} udp dport {probe_ports} iifname != {ours} iifname != "lo" drop
 }}
 chain forward {{
     type filter hook forward priority mangle
+    {not_from_pods}
     iifname "{NODE_DEVICE}" oifname "{NODE_DEVICE}" drop
     # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
     {only_syn}
@@ -93,6 +124,35 @@ chain forward {{
 }}
 "#
     )
+}
+
+/// Once the CNI has masqueraded a pod's packet, it looks like the node's own. So it must not leave.
+fn not_from_pods(inputs: &NodeInputs, hosts: Vec<Range>) -> String {
+    let drop = |ranges: Vec<Range>, ports: BTreeSet<u16>| {
+        for_families(ranges, |_, ip, ranges| {
+            format!("udp dport {} {ip} daddr {ranges} drop", set(&ports))
+        })
+    };
+    let transit = inputs
+        .peers
+        .values()
+        .flat_map(|peer| &peer.transit_ranges)
+        .chain(&inputs.cluster.transit_ranges);
+    let gateways = inputs
+        .peers
+        .values()
+        .flat_map(|peer| &peer.gateways)
+        .filter(|_| inputs.cluster.network.cable == Cable::Vxlan);
+    let (addresses, ports) = gateways
+        .flat_map(|gateway| &gateway.lanes)
+        .flat_map(|lane| &lane.candidates)
+        .map(|end| (Range::from(end.address), end.port))
+        .unzip();
+    lines([
+        drop(hosts, [inputs.cluster.network.ports.nodes].into()),
+        drop(Family::V4.among(transit), [GATEWAY_PROBE_PORT, AGENT_PROBE_PORT].into()),
+        drop(addresses, ports),
+    ])
 }
 
 /// A pod's own node translates, so that gateways keep no state. Returns the rules for sources, and

@@ -9,10 +9,11 @@ use tombolo_api::{
 };
 use tombolo_probe::Knock;
 
-use super::{for_families, header, lines, own_addresses, set};
+use super::{for_families, header, lines, own_addresses, set, unless_forged};
 use crate::{
     NodeInputs,
     gateway::{Lane, LaneFacts, RECEIVED_SET, SENT_SETS},
+    host::mac,
     relay,
 };
 
@@ -20,7 +21,9 @@ pub(crate) fn gateway(inputs: &NodeInputs, lanes: &[Lane], facts: &LaneFacts) ->
     let (network, ours) = (&inputs.cluster.network, format!("\"{DEVICE_PREFIX}*\""));
     let cable = match network.cable {
         Cable::WireGuard => relay::chains(inputs),
-        Cable::Vxlan => vxlan_cable(network.ports.vxlan, lanes),
+        Cable::Vxlan => {
+            vxlan_cable(network.ports.vxlan, lanes) + &vxlan_guard(network.ports.vxlan, lanes)
+        }
     };
     let families = inputs.families();
     let services = inputs
@@ -142,6 +145,55 @@ chain cable-count {{
     type filter hook postrouting priority filter
     oifname "{VXLAN_DEVICE}" update @{sent} {{ rt ip nexthop counter }}
     oifname "{VXLAN_DEVICE}" update @{sent6} {{ rt ip6 nexthop counter }}
+}}
+"#
+    )
+}
+
+/// VXLAN proves nothing of its sender. So an outer source must be one that the sending gateway has
+/// offered, and the inner source in that gateway's ranges. The inner MAC says which gateway it claims to be.
+fn vxlan_guard(port: u16, lanes: &[Lane]) -> String {
+    let (mut chains, mut outer, mut inner) = (String::new(), Vec::new(), Vec::new());
+    for (number, lane) in lanes.iter().enumerate() {
+        let hosts =
+            for_families(lane.candidates.iter().map(|end| end.address.into()), |_, ip, hosts| {
+                format!("{ip} saddr {hosts} accept")
+            });
+        let ranges = for_families(lane.ranges.iter().copied(), |_, ip, ranges| {
+            format!("{ip} saddr {ranges} accept")
+        });
+        chains += &format!(
+            "chain outer-{number} {{\n    {hosts}\n    drop\n}}\nchain inner-{number} {{\n    {ranges}\n    drop\n}}\n"
+        );
+        let bytes = mac(lane.transit).map(|byte| format!("{byte:02x}"));
+        outer.push(format!("0x{} : goto outer-{number}", bytes.concat()));
+        inner.push(format!("{} : goto inner-{number}", bytes.join(":")));
+    }
+    let by = |key: &str, verdicts: Vec<String>| {
+        if verdicts.is_empty() { String::new() } else { format!("{key} vmap {}", set(verdicts)) }
+    };
+    // After the UDP and VXLAN headers and the destination MAC, in bits.
+    let (outer, inner) = (
+        by(&format!("udp dport {port} @th,176,48"), outer),
+        by(&format!("iifname \"{VXLAN_DEVICE}\" ether saddr"), inner),
+    );
+    let (knock, genuine) = (u32::from_be_bytes(Knock::MAGIC), unless_forged("return"));
+    format!(
+        r#"{chains}chain unforged {{
+    {genuine}
+    drop
+}}
+chain known-ranges {{
+    type filter hook prerouting priority raw - 2
+    udp dport {port} fib daddr type local jump unforged
+    {inner}
+    iifname "{VXLAN_DEVICE}" drop
+}}
+chain known-hosts {{
+    type filter hook input priority filter - 10
+    udp dport {port} @th,64,32 {knock:#x} accept
+    {outer}
+    udp dport {port} drop
 }}
 "#
     )

@@ -16,11 +16,11 @@ use tombolo_api::{
     condition::{self, Verdict},
     local::Conditions,
     mcs::{DERIVED_SERVICE_ANNOTATION, ImportType, Port, ServiceExport, Shape},
-    names::PREFER_ANNOTATION,
+    names::{PREFER_ANNOTATION, is_dns_label},
     shared::{Endpoint, InvalidPreference, Preference, SharedServiceSpec, SharedSliceSpec},
 };
 
-use super::Offer;
+use super::{Offer, vet};
 use crate::key::{self, Key};
 
 /// Karmada marks what it propagates, and that is its to look after.
@@ -77,7 +77,11 @@ pub fn offer(
             shared(slice, Family::named(&slice.address_type)?),
         ))
     });
-    Ok(Offer { cluster: member.to_owned(), service, slices: slices.collect() })
+    let offer = Offer { cluster: member.to_owned(), service, slices: slices.collect() };
+    vet::check(&offer).map_err(|why| {
+        Verdict::bad("Unsupported", format!("other members would set it aside, because {why}"))
+    })?;
+    Ok(offer)
 }
 
 /// The export's status with these verdicts, unless it has them. Others' conditions stay.
@@ -108,16 +112,15 @@ pub fn preference(export: &ServiceExport) -> Result<Option<Preference>, InvalidP
 
 /// Whether an exported label or annotation may go on an import. Some keys would steer a controller.
 pub fn may_be_exported(key: &str) -> bool {
-    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
-    let is_prefix_label = |label: &str| {
-        is_word(label) && !label.contains(|c: char| c == '_' || c.is_ascii_uppercase())
-    };
-    prefix.len() <= 253
-        && prefix.split('.').all(is_prefix_label)
-        && is_word(name)
+    is_qualified_name(key)
         && key != DERIVED_SERVICE_ANNOTATION
         && !is_under(key, "tombolo.dev")
         && !is_under(key, "karmada.io")
+}
+
+pub fn is_qualified_name(key: &str) -> bool {
+    let (prefix, name) = key.split_once('/').unwrap_or(("a", key));
+    prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_word(name)
 }
 
 pub fn is_label_value(value: &str) -> bool {

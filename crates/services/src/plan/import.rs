@@ -30,6 +30,8 @@ use super::{
 };
 use crate::key::{self, HEADLESS_LABEL, Key, OWNER_LABEL};
 
+pub const UNNAMED: &str = "tombolo-unnamed";
+
 /// A cluster's `families`, with that of the import's first IP first: a Service cannot change it.
 pub fn families(families: &[Family], present: Option<&ServiceImport>) -> Vec<Family> {
     let primary = present.and_then(|import| import.spec.ips.first()).map(|ip| Family::of(*ip));
@@ -207,11 +209,7 @@ fn target(port: &Port, offer: &Offer, slice: &SharedSliceSpec) -> Option<u16> {
 
 /// A Service with several ports must name them all, and a merge can leave one unnamed.
 fn port_name(port: &Port, shape: &Shape) -> String {
-    if port.name.is_empty() && shape.ports.len() > 1 {
-        "tombolo-unnamed".into()
-    } else {
-        port.name.clone()
-    }
+    if port.name.is_empty() && shape.ports.len() > 1 { UNNAMED.into() } else { port.name.clone() }
 }
 
 fn endpoint(shared: &shared::Endpoint, shape: &Shape) -> Endpoint {

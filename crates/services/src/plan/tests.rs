@@ -195,3 +195,27 @@ fn endpoints_that_were_taken_out_of_use_come_back_as_they_were() {
         [whole.clone(), whole]
     );
 }
+
+#[test]
+fn an_offer_that_an_api_server_would_refuse_is_set_aside() {
+    let spoil: [fn(&mut Offer); 8] = [
+        |offer| offer.service.shape.ports[0].name = "A b".into(),
+        |offer| offer.service.shape.ports[0].protocol = "ICMP".into(),
+        |offer| offer.service.shape.ports[1].name = "http".into(),
+        |offer| offer.service.shape.ports.clear(),
+        |offer| offer.service.shape.session_affinity = Some("\n".into()),
+        |offer| drop(offer.service.annotations.insert("a".into(), "x".repeat(70_000))),
+        |offer| offer.slices.values_mut().for_each(|slice| slice.ports[0].port = 0),
+        |offer| {
+            offer
+                .slices
+                .values_mut()
+                .for_each(|slice| slice.endpoints[0].hostname = Some("a.b".into()))
+        },
+    ];
+    for (at, spoil) in spoil.into_iter().enumerate() {
+        let mut offer = offer("west", "http:80 https:443", true);
+        spoil(&mut offer);
+        assert!(super::vet::check(&offer).is_err(), "case {at}");
+    }
+}

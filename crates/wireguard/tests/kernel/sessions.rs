@@ -1,7 +1,8 @@
 //! Handshakes: rekeying, preshared keys and cookies.
 
 use std::collections::HashSet;
-use std::net::UdpSocket;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use gotatun::noise::index_table::IndexTable;
 use gotatun::noise::{Tunn, rate_limiter::RateLimiter};
 use gotatun::packet::Packet;
 use gotatun::x25519::PublicKey;
-use tombolo_lab::{Host, wait_for};
+use tombolo_lab::{Host, Run, wait_for};
 use tombolo_wireguard::Engine;
 use wireguard_control::{DeviceUpdate, Key, PeerConfigBuilder};
 
@@ -81,6 +82,62 @@ fn under_load_a_handshake_completes_through_a_cookie() -> Result<()> {
     })?;
     assert!(cookies.packets()? > 0);
     Ok(())
+}
+
+/// It runs in a process of its own, so that other tests' memory does not count.
+#[test]
+fn a_flood_of_junk_and_handshakes_ends_no_tunnel_and_takes_little_memory() -> Result<()> {
+    const NAME: &str =
+        "sessions::a_flood_of_junk_and_handshakes_ends_no_tunnel_and_takes_little_memory";
+    if std::env::var_os("FLOOD_ALONE").is_none() {
+        let output = Command::new(std::env::current_exe()?)
+            .args(["--exact", NAME])
+            .env("FLOOD_ALONE", "1")
+            .run()?;
+        ensure!(output.contains("1 passed"), "{output}");
+        return Ok(());
+    }
+    let pair = Pair::new(End::wireguard_go, End::engine)?;
+    pair.carries_everything_to("10.0.0.2")?;
+    let (handshake, before) =
+        (pair.far.status_of(&pair.near)?.stats.last_handshake_time, anonymous_kib()?);
+    pair.near.sh("ip route add local 198.18.0.0/16 dev lo")?;
+    pair.far.sh("ip route add 198.18.0.0/16 via 192.0.2.1")?;
+    let initiation = initiation_from_a_stranger(&pair.far)?;
+    let mut random = fastrand::Rng::with_seed(1);
+    // 200,000 datagrams from 2,000 hosts: each type of message with random contents, and initiations with a valid MAC.
+    for round in 0..20 {
+        pair.near.host.enter(|| {
+            for host in 0..100 {
+                let stranger = UdpSocket::bind((Ipv4Addr::new(198, 18, round, host), 0))?;
+                for (kind, length) in
+                    [(1, 148), (2, 92), (3, 64), (4, 1400), (random.u8(..), random.usize(4..200))]
+                        .repeat(10)
+                {
+                    let mut junk = vec![kind, 0, 0, 0];
+                    junk.resize_with(length, || random.u8(..));
+                    stranger.send_to(&junk, ("192.0.2.2", PORT))?;
+                    stranger.send_to(&initiation, ("192.0.2.2", PORT))?;
+                }
+            }
+            Ok(())
+        })?;
+        wait_for("a ping", PATIENCE, || pair.near.sh("ping -nc1 -W0.2 10.0.0.2"))?;
+    }
+    let grown = anonymous_kib()?.saturating_sub(before);
+    ensure!(grown < 16 << 10, "it grew by {grown} KiB");
+    assert_eq!(pair.far.status_of(&pair.near)?.stats.last_handshake_time, handshake);
+    pair.carries_everything_to("10.0.0.2")
+}
+
+fn anonymous_kib() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    Ok(status
+        .split_whitespace()
+        .skip_while(|word| *word != "RssAnon:")
+        .nth(1)
+        .context("no RssAnon")?
+        .parse()?)
 }
 
 fn initiation_from_a_stranger(to: &End) -> Result<Packet> {

@@ -128,6 +128,7 @@ spec:
                   - alias
                   - real
                   type: object
+                maxItems: 4096
                 type: array
               cable:
                 default: wireguard
@@ -172,6 +173,7 @@ spec:
                               - address
                               - port
                               type: object
+                            maxItems: 16
                             type: array
                           port:
                             description: The port that the gateway listens on.
@@ -182,6 +184,7 @@ spec:
                           publicKey:
                             default: ""
                             description: In base64. The VXLAN cable has no use for it.
+                            maxLength: 44
                             type: string
                           slot:
                             description: The slot of the gateways that this lane is for.
@@ -194,8 +197,10 @@ spec:
                         - port
                         - slot
                         type: object
+                      maxItems: 4
                       type: array
                     node:
+                      maxLength: 253
                       type: string
                     slot:
                       format: uint8
@@ -212,6 +217,7 @@ spec:
                   - slot
                   - transitAddresses
                   type: object
+                maxItems: 4
                 type: array
               mixedRanges:
                 default: []
@@ -221,6 +227,7 @@ spec:
                 items:
                   format: cidr
                   type: string
+                maxItems: 1024
                 type: array
               overlaps:
                 default: alias
@@ -234,6 +241,7 @@ spec:
                 items:
                   format: cidr
                   type: string
+                maxItems: 1024
                 type: array
               relays:
                 default: false
@@ -251,6 +259,7 @@ spec:
                 items:
                   format: cidr
                   type: string
+                maxItems: 64
                 type: array
               version:
                 default: ""
@@ -293,6 +302,7 @@ spec:
                         type: string
                       type: array
                   type: object
+                maxItems: 1023
                 type: array
             type: object
         required:

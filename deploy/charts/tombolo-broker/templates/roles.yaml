@@ -21,3 +21,8 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     verbs: [create]
+  # And spends its invitation, whose token is bound to this empty Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [tombolo-invitation]
+    verbs: [delete]

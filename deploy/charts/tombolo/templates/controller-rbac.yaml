@@ -17,7 +17,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [tombolo-invitation]
+    resourceNames: [{{ default "tombolo-invitation" .Values.invitationSecret | quote }}]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [secrets]

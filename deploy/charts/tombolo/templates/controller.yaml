@@ -37,6 +37,7 @@ spec:
             - controller
             - --name=$(POD_NAME)
             - --listen=0.0.0.0:8080
+            - --invitation-secret={{ default "tombolo-invitation" .Values.invitationSecret }}
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ default "text" .Values.logFormat }}
             {{- if .Values.services.enabled }}

@@ -431,6 +431,7 @@ spec:
                               - address
                               - port
                               type: object
+                            maxItems: 16
                             type: array
                           port:
                             description: The port that the gateway listens on.
@@ -441,6 +442,7 @@ spec:
                           publicKey:
                             default: ""
                             description: In base64. The VXLAN cable has no use for it.
+                            maxLength: 44
                             type: string
                           slot:
                             description: The slot of the gateways that this lane is for.
@@ -453,8 +455,10 @@ spec:
                         - port
                         - slot
                         type: object
+                      maxItems: 4
                       type: array
                     node:
+                      maxLength: 253
                       type: string
                     slot:
                       format: uint8

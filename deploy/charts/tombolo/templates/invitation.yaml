@@ -1,3 +1,10 @@
+{{- if and .Values.invitation .Values.invitationSecret }}
+{{- fail "give either invitation or invitationSecret, and set the other to \"\"" }}
+{{- end }}
+{{- if gt (len (default "" .Values.invitation)) 262144 }}
+{{- fail "the invitation is over 256 KiB, so it is none: give the file that `tombolo invite` wrote" }}
+{{- end }}
+{{- if not .Values.invitationSecret }}
 {{- $text := default "" .Values.invitation | trimPrefix "\ufeff" | replace "\r\n" "\n" | replace "\r" "\n" }}
 {{- if not (trim $text) }}
 {{- fail "an invitation is needed: write one with `tombolo invite NAME` on the broker, and give --set-file invitation=NAME.invitation" }}
@@ -16,3 +23,4 @@ metadata:
   {{- include "tombolo.metadata" "invitation" | nindent 2 }}
 data:
   invitation: {{ b64enc $text }}
+{{- end }}

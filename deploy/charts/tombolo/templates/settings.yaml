@@ -18,8 +18,9 @@ data:
       "hashOnPorts" .Values.hashOnPorts
       "probes" .Values.probes
       "ports" (pick .Values.ports "nodes" "vxlan" "wireguard" "knocks")
+      "allowedCIDRs" (default list .Values.allowedCIDRs)
       "podCIDRs" (default list .Values.podCIDRs)
       "serviceCIDRs" (default list .Values.serviceCIDRs)
       "gateway" (set (pick .Values.gateway "count" "replaceAfterSeconds" "keyGeneration") "nodes" (default list .Values.gateway.nodes))
-      "services" (set (pick .Values.services "enabled" "crds" "prefer" "import") "dns" (pick .Values.services.dns "configureCoreDNS"))
+      "services" (set (pick .Values.services "enabled" "crds" "prefer" "export" "import") "dns" (pick .Values.services.dns "configureCoreDNS"))
       | toPrettyJson | nindent 4 }}

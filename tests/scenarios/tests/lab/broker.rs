@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::Result;
 use tombolo_lab::{Run, in_parallel};
-use tombolo_scenarios::{Set, contains, equal, refused};
+use tombolo_scenarios::{Set, contains, equal, refused, stage};
 
 use crate::{invitation::Invitation, scenarios, world::World};
 
@@ -17,14 +17,7 @@ scenarios![
 ];
 
 fn as_member(world: &World, invitation: &Invitation, words: &str) -> Result<String> {
-    let mut kubectl = world.lab.command("kubectl");
-    kubectl.args([
-        "--kubeconfig=/dev/null",
-        "--insecure-skip-tls-verify",
-        "--server",
-        invitation.field("broker")?,
-    ]);
-    kubectl.args(["--token", invitation.field("token")?]).args(words.split_whitespace()).run()
+    invitation.kubectl(world, words)?.run()
 }
 
 fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
@@ -32,9 +25,12 @@ fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
 ) -> Result<()> {
     let mode = fs::metadata(world.lab.dir().join("east.invitation"))?.permissions().mode();
     equal(mode & 0o777, 0o600)?;
-    let east = Invitation::read(world, "east.invitation")?;
-    let can = |action: &str| as_member(world, &east, &format!("auth can-i {action}"));
-    for allowed in ["list advertisements -A", "create advertisements -n tombolo-member-east"] {
+    // One that is not spent.
+    world.invite("idle")?;
+    let _revoked = stage::until_dropped(|| world.tombolo("hub", "revoke idle --yes").map(drop));
+    let idle = Invitation::read(world, "idle.invitation")?;
+    let can = |action: &str| as_member(world, &idle, &format!("auth can-i {action}"));
+    for allowed in ["list advertisements -A", "create advertisements -n tombolo-member-idle"] {
         equal(can(allowed)?, "yes\n")?;
     }
     for denied in [
@@ -42,8 +38,11 @@ fn an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more(
         "delete advertisements -n tombolo-member-west",
         "update memberships -A",
         "get secrets -n tombolo-broker",
+        "list secrets -A",
+        "delete secrets/tombolo-invitation -n tombolo-member-west",
+        "update sharedslices -n tombolo-member-west",
         "create serviceaccounts --subresource=token -n tombolo-member-west",
-        "create pods -n tombolo-member-east",
+        "create pods -n tombolo-member-idle",
     ] {
         refused(can(denied), "): no")?;
     }
@@ -71,10 +70,7 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
     refused(world.tombolo("hub", "revoke spare"), "Give --yes")?;
     world.tombolo("hub", "revoke spare --yes")?;
     contains(&world.tombolo("hub", "revoke spare --yes")?, "spare is not a member")?;
-    refused(
-        world.tombolo("north", "join spare.invitation --image x"),
-        "does not accept spare's credentials",
-    )
+    refused(world.tombolo("north", "join spare.invitation --image x"), "it was replaced or revoked")
 }
 
 fn invitations_written_at_the_same_moment_get_distinct_ranges(world: &World) -> Result<()> {

@@ -13,7 +13,7 @@ use tombolo_scenarios::{
 
 use crate::{
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -24,7 +24,6 @@ scenarios![
     a_corefile_that_imports_coredns_custom_is_left_alone_and_resolves,
 ];
 
-const THREE: [&str; 3] = ["east", "west", "north"];
 const VERSION: &str = "dns-version.clusterset.local.";
 
 pub fn corefile(world: &World, cluster: &str) -> Result<String> {

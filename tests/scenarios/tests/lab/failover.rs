@@ -14,7 +14,7 @@ use tombolo_scenarios::{
 
 use crate::{
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -26,7 +26,7 @@ scenarios![
 ];
 
 fn connections_survive_each_loss_of_a_gateway_with_the_broker_down(world: &World) -> Result<()> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     let (east, west, north) =
         (world.pod("east", 3)?, world.pod("west", 3)?, world.pod("north", 1)?);
     let (on_gateway, _service) = (world.pod("east", 1)?, world.service(flows::SERVICE));

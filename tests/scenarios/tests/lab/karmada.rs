@@ -8,7 +8,7 @@ use crate::{
     coredns::corefile,
     exports::PAIR,
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -17,7 +17,6 @@ scenarios![
     turning_service_discovery_off_removes_its_work_and_leaves_the_network,
 ];
 
-const THREE: [&str; 3] = ["east", "west", "north"];
 const CRDS: &str = "crd serviceexports.multicluster.x-k8s.io serviceimports.multicluster.x-k8s.io";
 const OLD_CRDS: &str = include_str!("old-mcs-crds.yaml");
 

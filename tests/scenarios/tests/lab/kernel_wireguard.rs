@@ -11,7 +11,7 @@ use tombolo_scenarios::{
 
 use crate::{
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![a_gateway_on_kernel_wireguard_carries_traffic_on_two_lanes_through_nat_and_as_a_relay];
@@ -22,7 +22,7 @@ const GUEST: &str = "east-vm";
 fn a_gateway_on_kernel_wireguard_carries_traffic_on_two_lanes_through_nat_and_as_a_relay(
     world: &World,
 ) -> Result<()> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     let (east, west) = (world.pod("east", 3)?, world.pod("west", 3)?);
     // The guest hashes on addresses alone, which would keep two pods on one lane.
     world.join("east", "--set hashOnPorts=true")?;

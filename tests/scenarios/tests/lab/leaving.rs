@@ -11,7 +11,7 @@ use crate::{
     coredns::corefile,
     exports::PAIR,
     scenarios,
-    world::{VXLAN, WIREGUARD, World},
+    world::{THREE, VXLAN, WIREGUARD, World},
 };
 
 scenarios![
@@ -49,12 +49,15 @@ fn has_left(world: &World, member: &str, watcher: &str) -> Result<()> {
 fn is_uninstalled(world: &World, member: &str) -> Result<()> {
     contains(&world.kubectl(member, "get crds -o name")?, "localclusters.tombolo.dev")?;
     eventually("the objects to go", || {
-        equal(world.get_ours(member, ",pods,secrets,leases,jobs -o name")?, "")
+        equal(
+            world.get_ours(member, ",pods,secrets,leases,jobs -o name")?,
+            "secret/tombolo-credential\n",
+        )
     })
 }
 
 fn leaving_waits_for_an_unreachable_broker_and_can_be_called_off(world: &World) -> Result<()> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     refused(world.tombolo("north", "leave"), "north will leave the set, and all traffic")?;
     let cut = losses::cut_broker_link(world.cluster("north"), world.cluster("hub"))?;
     refused(world.tombolo("north", "leave --yes --timeout 5s"), "or give --force")?;
@@ -96,7 +99,7 @@ fn rendered_manifests_join_despite_the_hook_and_leave_without_it(world: &World) 
 }
 
 fn scrub_cleans_a_node_that_missed_the_leave(world: &World) -> Result<()> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     let scrub = || {
         world
             .cluster("north")

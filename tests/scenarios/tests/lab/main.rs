@@ -5,7 +5,9 @@ mod bad_input;
 mod broker;
 mod commands;
 mod conformance;
+mod containment;
 mod coredns;
+mod credentials;
 mod diagnose;
 mod exports;
 mod failover;
@@ -13,6 +15,7 @@ mod invitation;
 mod karmada;
 mod kernel_wireguard;
 mod leaving;
+mod mallory;
 mod membership;
 mod metrics;
 mod mixed;
@@ -24,6 +27,7 @@ mod recovery;
 mod repair;
 mod services;
 mod traps;
+mod wire;
 mod world;
 
 use std::{
@@ -60,11 +64,14 @@ fn main() -> ExitCode {
         network::SCENARIOS,
         repair::SCENARIOS,
         probes::SCENARIOS,
+        wire::SCENARIOS,
         traps::SCENARIOS,
         paths::SCENARIOS,
         kernel_wireguard::SCENARIOS,
+        credentials::SCENARIOS,
         failover::SCENARIOS,
         conformance::SCENARIOS,
+        containment::SCENARIOS,
         commands::SCENARIOS,
         metrics::SCENARIOS,
         diagnose::SCENARIOS,

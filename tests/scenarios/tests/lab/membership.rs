@@ -10,7 +10,7 @@ use tombolo_scenarios::{
 use crate::{
     invitation::Invitation,
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -169,5 +169,5 @@ fn the_membership_survives_a_restart_of_everything_and_the_invitations_end(
     equal(advertised()?, before)?;
 
     // West hears of a new member, so its own credential works.
-    world.members(&["east", "west", "north"], WIREGUARD)
+    world.members(&THREE, WIREGUARD)
 }

@@ -7,7 +7,8 @@ use tombolo_scenarios::{contains, equal, eventually, stage, traffic};
 
 use crate::{
     scenarios,
-    world::{VXLAN, WIREGUARD, World},
+    wire::the_cable_takes_packets_from_known_gateways_and_their_ranges_only,
+    world::{THREE, VXLAN, WIREGUARD, World},
 };
 
 scenarios![
@@ -16,6 +17,7 @@ scenarios![
     three_clusters_are_one_network_over_vxlan,
     vxlan_carries_every_kind_of_traffic_on_every_lane_in_the_clear,
     traffic_keeps_vxlan_lanes_up_without_probes,
+    the_cable_takes_packets_from_known_gateways_and_their_ranges_only,
     a_gateway_that_tracked_transit_would_break_flows,
     members_with_different_cables_say_so_and_send_nothing,
     wg_shows_the_lanes_and_no_private_key_leaves_its_node,
@@ -136,7 +138,7 @@ fn three_clusters_are_one_network_over_vxlan(world: &World) -> Result<()> {
 
 /// North has one node, and an API server that tells its service range only by refusing a Service.
 fn three_clusters(world: &World, cable: &'static str) -> Result<()> {
-    world.members(&["east", "west", "north"], cable)?;
+    world.members(&THREE, cable)?;
     contains(&world.status("east")?, "\nnorth Routed 10.3.0.0/24 10.103.0.0/16 1\n")?;
     let (east, west, north) =
         (world.pod("east", 3)?, world.pod("west", 3)?, world.pod("north", 1)?);

@@ -13,7 +13,7 @@ use tombolo_scenarios::{
 use crate::{
     network::{SECRET, packet_count},
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -27,7 +27,7 @@ scenarios![
 ];
 
 fn with_north(world: &World) -> Result<(Pod, Pod)> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     Ok((world.pod("east", 3)?, world.pod("west", 3)?))
 }
 

@@ -11,15 +11,13 @@ use tombolo_scenarios::{
 
 use crate::{
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
     members_outlast_a_restored_broker_and_converge,
     members_outlast_a_new_authority_and_the_total_loss_of_the_broker,
 ];
-
-const THREE: [&str; 3] = ["east", "west", "north"];
 
 /// An import that is made again, or a slice that is rewritten, shows here.
 fn import_in_east(world: &World) -> Result<String> {

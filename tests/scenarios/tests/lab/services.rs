@@ -15,7 +15,7 @@ use crate::{
     exports::{self, PAIR, without_affinity},
     invitation::Invitation,
     scenarios,
-    world::World,
+    world::{THREE, World},
 };
 
 scenarios![
@@ -28,8 +28,6 @@ scenarios![
     traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_reachable,
     etcd_bootstraps_across_three_clusters_and_survives_a_replaced_pod,
 ];
-
-const THREE: [&str; 3] = ["east", "west", "north"];
 
 fn the_clusterset_ip_balances_over_all_exporters_and_outlives_its_service(
     world: &World,

@@ -13,7 +13,7 @@ use tombolo_scenarios::{
 use crate::{
     network::packet_count,
     scenarios,
-    world::{WIREGUARD, World},
+    world::{THREE, WIREGUARD, World},
 };
 
 scenarios![
@@ -192,7 +192,7 @@ fn a_forward_policy_of_drop_lets_us_through_but_a_network_policy_does_not(
 }
 
 fn a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat(world: &World) -> Result<()> {
-    world.members(&["east", "west", "north"], WIREGUARD)?;
+    world.members(&THREE, WIREGUARD)?;
     let (north, east) = (world.cluster("north"), world.cluster("east"));
     let (on_north, on_east) = (world.pod("north", 1)?, world.pod("east", 3)?);
     let (on_north_network, public) = (on_north.network()?, "172.19.1.2:");

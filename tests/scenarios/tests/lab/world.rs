@@ -23,6 +23,7 @@ pub struct World {
 
 pub const WIREGUARD: &str = "wireguard";
 pub const VXLAN: &str = "vxlan";
+pub const THREE: [&str; 3] = ["east", "west", "north"];
 
 impl World {
     pub fn start() -> Result<Self> {

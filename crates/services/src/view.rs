@@ -1,0 +1,181 @@
+//! What one service comes to, read from the watches and checked.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use kube::ResourceExt;
+use tombolo_api::{
+    Family,
+    condition::Verdict,
+    mcs::{SOURCE_CLUSTER_LABEL, ServiceExport},
+};
+
+use crate::{
+    Context, Peer,
+    key::{self, Key},
+    plan::{Offer, export, merge, vet},
+    set_aside::SetAside,
+    watches::{Local, Remote},
+};
+
+/// What one job works from.
+#[derive(Clone)]
+pub struct View {
+    pub context: Arc<Context>,
+    pub local: Arc<Local>,
+    /// The broker as last seen. It outlives the session, so local changes go on without it.
+    pub remote: Option<Arc<Remote>>,
+    /// For the members in these namespaces: read instead where the broker is behind it.
+    pub former: Arc<BTreeMap<String, Arc<Remote>>>,
+    pub set_aside: Arc<SetAside>,
+}
+
+impl View {
+    /// This cluster's export and what it comes to, unless another controller manages it.
+    pub fn own_export(&self, key: Key) -> Option<(Arc<ServiceExport>, Result<Offer, Verdict>)> {
+        let (local, group) = (&self.local, key.to_string());
+        let export = local.exports.group(&group).pop();
+        let export = export
+            .filter(|e| !export::is_foreign(&**e) && e.metadata.deletion_timestamp.is_none())?;
+        let service =
+            local.services.group(&group).into_iter().find(|service| !key::is_ours(&**service));
+        let mut slices = local.slices.group(&group);
+        slices.retain(|slice| !key::is_ours(&**slice));
+        let allowed = self
+            .context
+            .settings
+            .export
+            .check("export", key.namespace)
+            .map_err(|why| Verdict::bad("NamespaceNotAllowed", why));
+        let offer = allowed.and_then(|()| {
+            export::offer(key, &self.context.member, &export, service.as_deref(), &slices)
+        });
+        Some((export, offer))
+    }
+
+    /// Every cluster's offer, the oldest first, if all are known.
+    pub fn offers(&self, key: Key, own: Option<Offer>) -> Option<Vec<Offer>> {
+        let group = key.to_string();
+        let current = self.remote.as_ref().filter(|_| !self.is_orphaned(&group))?;
+        let remote = self.context.peers.iter().filter_map(|(namespace, peer)| {
+            let former = self
+                .former
+                .get(namespace)
+                .filter(|former| current.is_behind(former, namespace, &group));
+            let shared = former.unwrap_or(current);
+            let has_room = self.has_room_for(peer, shared.services.count_in(namespace), &group);
+            let service = shared.services.get_in(namespace, &group).filter(|_| has_room)?;
+            let slices = shared.slices.group(&group).into_iter();
+            let own_slices = slices
+                .filter(|s| peer.reachable && s.metadata.namespace.as_ref() == Some(namespace));
+            let slices = own_slices.map(|slice| {
+                let mut spec = slice.spec.clone();
+                // Nothing else is routed there, and a member must not steer traffic elsewhere.
+                let family = spec.address_type;
+                spec.endpoints.retain_mut(|endpoint| {
+                    let seen = peer.pods.iter().find_map(|range| range.of(endpoint.address));
+                    seen.inspect(|seen| endpoint.address = *seen)
+                        .is_some_and(|seen| Family::of(seen) == family)
+                });
+                (slice.name_any(), spec)
+            });
+            Some(Offer {
+                cluster: peer.name.clone(),
+                service: service.spec.clone(),
+                slices: slices.collect(),
+            })
+        });
+        let (mut offers, mut notes) = (Vec::from_iter(own), Vec::new());
+        for offer in remote {
+            match vet::check(&offer) {
+                Ok(()) => offers.push(offer),
+                Err(why) => notes.push(format!(
+                    "{}'s export of {key} is set aside, because {why}",
+                    offer.cluster
+                )),
+            }
+        }
+        self.set_aside.note(&group, notes);
+        merge::sort(&mut offers);
+        Some(offers)
+    }
+
+    /// Why this cluster makes no import of a service, whoever exports it.
+    pub fn obstacle(&self, key: Key) -> Option<String> {
+        let import = self.local.imports.group(&key.to_string()).pop();
+        if import.is_some_and(|import| !key::is_ours(&*import) || export::is_foreign(&*import)) {
+            return Some("its ServiceImport here is someone else's".into());
+        }
+        self.context.settings.import.scope.check("import", key.namespace).err()
+    }
+
+    pub fn note_unreadable(&self) {
+        let defects = self
+            .remote
+            .iter()
+            .flat_map(|remote| [remote.services.unreadable(), remote.slices.unreadable()])
+            .flatten();
+        let note = |((name, namespace), why): ((String, String), String)| {
+            Some(format!(
+                "{}'s {name} is set aside, because it cannot be read: {why}",
+                self.context.peers.get(&namespace)?.name
+            ))
+        };
+        self.set_aside.note(".", defects.filter_map(note).collect());
+        self.set_aside.retain(|subject| {
+            subject.contains('.') || self.context.peers.values().any(|peer| peer.name == subject)
+        });
+    }
+
+    /// What is imported already stays, so that a member's growth takes nothing away.
+    fn has_room_for(&self, peer: &Peer, count: usize, group: &str) -> bool {
+        let (name, limit) = (&peer.name, self.context.settings.import.max_per_member);
+        let note = (count > limit).then(|| format!("{name} exports more services than the value services.import.maxPerMember, {limit}, so no more of them are imported"));
+        self.set_aside.note(name, Vec::from_iter(note));
+        let is_imported = || {
+            self.local
+                .imports
+                .group(group)
+                .iter()
+                .flat_map(|import| &import.status)
+                .flat_map(|status| &status.clusters)
+                .any(|known| known.cluster == *name)
+        };
+        count <= limit || is_imported()
+    }
+
+    /// Whether a service has endpoints here that nothing says any more: their member is forgotten,
+    /// and this leader never saw it.
+    fn is_orphaned(&self, group: &str) -> bool {
+        let peers = self.context.peers.iter();
+        let mut unknown = peers
+            .filter(|(namespace, peer)| peer.is_forgotten && !self.former.contains_key(*namespace));
+        unknown.any(|(_, peer)| {
+            let slices = self.local.slices.group(group);
+            peer.reachable
+                && slices
+                    .iter()
+                    .any(|slice| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(&peer.name))
+        })
+    }
+
+    pub fn keys(&self) -> BTreeSet<String> {
+        let local = &self.local;
+        let derived =
+            local.services.list().into_iter().filter_map(|service| key::of_derived(&*service));
+        let slices = local.slices.list().into_iter().filter_map(|slice| key::of_derived(&*slice));
+        let shared = self
+            .remote
+            .iter()
+            .flat_map(|remote| [remote.services.groups(), remote.slices.groups()]);
+        [local.exports.groups(), local.imports.groups()]
+            .into_iter()
+            .chain(shared)
+            .flatten()
+            .chain(derived)
+            .chain(slices)
+            .collect()
+    }
+}

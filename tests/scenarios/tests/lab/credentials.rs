@@ -1,0 +1,182 @@
+//! Invitations are spent, credentials renew themselves, and revoking ends them all.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tombolo_lab::{Process, Run};
+use tombolo_scenarios::{IMAGE, contains, equal, eventually, kernel, refused, stage, traffic};
+
+use crate::{
+    invitation::Invitation,
+    scenarios,
+    world::{THREE, WIREGUARD, World},
+};
+
+scenarios![
+    a_spent_invitation_opens_nothing_and_still_serves_its_own_cluster_from_any_secret,
+    a_credential_renews_itself_and_a_member_whose_own_has_run_out_keeps_its_addresses,
+    revoking_ends_the_credential_the_tunnels_and_the_services,
+];
+
+const READ: &str = "get --raw /apis/tombolo.dev/v1alpha1/memberships";
+
+fn credential(world: &World) -> Result<Value> {
+    let template = r#"-ogo-template={{index .data "credential.json" | base64decode}}"#;
+    Ok(serde_json::from_str(&world.cluster("north").kubectl(&[
+        "-n",
+        "tombolo-system",
+        "get",
+        "secret",
+        "tombolo-credential",
+        template,
+    ])?)?)
+}
+
+fn token(world: &World) -> Result<String> {
+    credential(world)?["token"].as_str().map(str::to_owned).context("it has no token")
+}
+
+/// A new leader reads it.
+fn edit_credential(world: &World, field: &str, value: &str) -> Result<()> {
+    let mut edited = credential(world)?;
+    edited[field] = value.into();
+    let metadata = json!({ "name": "tombolo-credential", "namespace": "tombolo-system" });
+    world.cluster("north").apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": { "credential.json": edited.to_string() } }).to_string())?;
+    world
+        .kubectl(
+            "north",
+            "-n tombolo-system delete pods -l app.kubernetes.io/component=controller --wait=false",
+        )
+        .map(drop)
+}
+
+/// Reinstalls and upgrades with a spent invitation are what all the other scenarios do.
+fn a_spent_invitation_opens_nothing_and_still_serves_its_own_cluster_from_any_secret(
+    world: &World,
+) -> Result<()> {
+    world.members(&THREE, WIREGUARD)?;
+    let invitation = Invitation::read(world, "north.invitation")?;
+    eventually("the invitation to be spent", || {
+        refused(invitation.kubectl(world, READ)?.run(), "logged in")
+    })?;
+    invitation.kubectl_with(world, &token(world)?, READ)?.run()?;
+    contains(&world.invite("north")?, "north has joined with north.invitation")?;
+
+    world.kubectl(
+        "north",
+        &format!(
+            "-n tombolo-system create secret generic from-git --from-file invitation={}",
+            world.lab.dir().join("north.invitation").display()
+        ),
+    )?;
+    let _deleted = stage::until_dropped(|| {
+        world.kubectl("north", "-n tombolo-system delete secret from-git").map(drop)
+    });
+    world.helm_chart(
+        "north",
+        "upgrade",
+        "/dev/null",
+        "--set invitationSecret=from-git --set logLevel=trace --set relay=false",
+    )?;
+    refused(
+        world.kubectl("north", "-n tombolo-system get secret tombolo-invitation"),
+        "not found",
+    )?;
+    eventually("north to have told the broker", || {
+        equal(
+            world.kubectl(
+                "east",
+                "-n tombolo-system get peercluster north -o jsonpath={.spec.relays}",
+            )?,
+            "false",
+        )
+    })?;
+
+    // Neither the most talkative log nor any command line holds a token or a key.
+    let mut seen = eventually("the logs", || {
+        world.kubectl("north", "-n tombolo-system logs -l app.kubernetes.io/name=tombolo --tail=-1")
+    })?;
+    let mut join = Process::spawn(&mut world.command(
+        "north",
+        &format!("join north.invitation --image {IMAGE} --set logLevel=null --set relay=null"),
+    ))?;
+    while join.is_running() {
+        let lines = fs::read_dir("/proc")?
+            .filter_map(|entry| fs::read(entry.ok()?.path().join("cmdline")).ok());
+        seen.extend(
+            lines
+                .map(|line| String::from_utf8_lossy(&line).into_owned())
+                .filter(|line| line.contains("tombolo-system") && !seen.contains(line))
+                .collect::<Vec<_>>(),
+        );
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    seen += &join.output();
+    contains(&seen, "helm\0upgrade").and(contains(&seen, "north has joined"))?;
+    let keys = world.cluster("north").node(1).sh("cat /var/lib/tombolo/lane-?.key")?;
+    ensure!(
+        !keys
+            .lines()
+            .chain([&invitation.field("token")?[..12]])
+            .any(|secret| seen.contains(secret)),
+        "a secret shows"
+    );
+    Ok(())
+}
+
+fn a_credential_renews_itself_and_a_member_whose_own_has_run_out_keeps_its_addresses(
+    world: &World,
+) -> Result<()> {
+    world.members(&THREE, WIREGUARD)?;
+    let (east, north, old) = (world.pod("east", 3)?, world.pod("north", 1)?, token(world)?);
+    edit_credential(world, "renewAt", "2020-01-01T00:00:00Z")?;
+    eventually("a new token", || equal(token(world)? != old, true))?;
+    let days = format!(
+        "echo $(( ($(date -d {} +%s) - $(date +%s)) / 86400 ))",
+        credential(world)?["expires"]
+    );
+    equal(world.lab.workstation().sh(&days)?, "90\n")?;
+
+    let addresses = || {
+        world.kubectl("north", "-n tombolo-system get localcluster local -o jsonpath={..transitRanges}{..aliasRanges}{..transitAddresses}")
+    };
+    let before = addresses()?;
+    // The API server answers a token that has run out as it does this one.
+    edit_credential(world, "token", "run.out.long-ago")?;
+    world.status_says("north", "`tombolo invite north --replace`")?;
+    traffic::flows_between(&east, &north)?;
+    world.invite("north --replace --yes")?;
+    world.join("north", "")?;
+    world.connected(&THREE)?;
+    equal(addresses()?, before)
+}
+
+fn revoking_ends_the_credential_the_tunnels_and_the_services(world: &World) -> Result<()> {
+    world.members(&THREE, WIREGUARD)?;
+    let (east, north, service) =
+        (world.pod("east", 3)?, world.pod("north", 1)?, world.service("revoked"));
+    service.export("north", json!({}))?;
+    eventually("the import", || service.import("east"))?;
+    traffic::flows_between(&east, &north)?;
+    let (invitation, token) = (Invitation::read(world, "north.invitation")?, token(world)?);
+    invitation.kubectl_with(world, &token, READ)?.run()?;
+
+    world.tombolo("hub", "revoke north --yes")?;
+    ensure!(invitation.kubectl_with(world, &token, READ)?.run().is_err(), "the credential works");
+    service.is_gone()?;
+    for node in world.cluster("east").nodes() {
+        eventually("its routes and keys to go", || {
+            equal(
+                kernel::full_state(&node).or_else(|_| kernel::state(&node))?.contains("10.3.0.0"),
+                false,
+            )
+        })?;
+    }
+    ensure!(traffic::ping(&north.network()?, east.ip()).is_err(), "north still gets in");
+    world.status_says("north", "they were revoked or replaced")?;
+
+    eventually("its namespace to go", || world.invite("north"))?;
+    world.join("north", "")?;
+    world.connected(&THREE)
+}
