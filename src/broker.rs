@@ -5,9 +5,9 @@ mod recovery;
 use anyhow::{Context, Result, ensure};
 use http::Uri;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
 use serde_json::{Map, Value};
-use tombolo_api::{Range, names::BROKER};
+use tombolo_api::{Range, broker::Advertisement, names::BROKER};
 use tombolo_daemon::api::bounded;
 use tombolo_plan::allocation::{ALIAS_PREFIX, Pools, TRANSIT_PREFIX};
 
@@ -134,4 +134,13 @@ fn pools(settings: &ConfigMap) -> Result<Pools> {
         "the broker's transitPool and aliasPool overlap: change one"
     );
     Ok(pools)
+}
+
+/// Every Advertisement that can be read. A member may write one that cannot.
+pub async fn advertisements(client: &Client) -> Result<Vec<Advertisement>> {
+    let all = bounded(
+        Api::<DeserializeGuard<Advertisement>>::all(client.clone()).list(&ListParams::default()),
+    )
+    .await?;
+    Ok(all.into_iter().filter_map(|guard| guard.0.ok()).collect())
 }

@@ -127,10 +127,17 @@ impl Case<'_> {
 }
 
 fn check_all(case: Case, log: &mut Log) {
-    let Facts { snapshot, cni, now, .. } = case.facts;
-    for mut finding in status::findings(snapshot, *now) {
+    let Facts { snapshot, cni, node_addresses, .. } = case.facts;
+    for mut finding in status::findings(snapshot) {
         // Traffic may go another way, but an address that someone has set is meant to work.
-        if finding.severity == Severity::Warning {
+        // One that this cluster has too is a NAT that both are behind, which need not turn packets back.
+        let is_shared = finding
+            .object
+            .rsplit('/')
+            .next()
+            .and_then(|address| address.parse().ok())
+            .is_some_and(|address| node_addresses.contains(&address));
+        if finding.severity == Severity::Warning && !is_shared {
             finding.severity = Severity::Fault;
         }
         log.add(finding);

@@ -63,7 +63,7 @@ const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 pub async fn run(args: Args, target: &Target) -> Result<()> {
     args.namespace.iter().try_for_each(|namespace| check_names("any", namespace))?;
     let members = members::find(target, &args.clusters).await?;
-    let here = async { Snapshot::take(&target.connect().await.ok()?).await.ok()? };
+    let here = async { Snapshot::take(&target.connect().await?).await };
     let (lists, here) =
         tokio::join!(join_all(members.iter().map(|member| list(member, &args))), here);
     let (mut items, mut failures) = (Vec::new(), Vec::new());
@@ -82,7 +82,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
         if let Some(addresses) = addresses {
             *addresses = addresses
                 .iter()
-                .filter_map(|real| seen_from(here.as_ref(), cluster, *real))
+                .filter_map(|real| seen_from(here.as_ref().ok()?.as_ref(), cluster, *real))
                 .collect();
         }
     }

@@ -1,7 +1,7 @@
 //! Reads what is installed in a member cluster. Anything may be missing, the CRDs too.
 
 use anyhow::{Result, anyhow};
-use jiff::Timestamp;
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use k8s_openapi::{
     api::{
         coordination::v1::Lease,
@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub nodes: Vec<TransitNode>,
     /// When a controller last renewed its Lease.
     pub led_at: Option<Timestamp>,
+    /// By the API server's clock, since a laptop's may be far off.
+    pub now: Timestamp,
 }
 
 /// Selects the daemons' pods and their workloads.
@@ -39,15 +41,16 @@ impl Snapshot {
     pub async fn take(client: &Client) -> Result<Option<Self>> {
         let lease =
             async { found(bounded(api::ours::<Lease>(client).get(names::CONTROLLER_LEASE)).await) };
-        let (cluster, peers, gateways, nodes, lease) = tokio::try_join!(
+        let (cluster, peers, gateways, nodes, lease, now) = tokio::try_join!(
             cluster(client),
             list(client, ""),
             list(client, ""),
             list(client, ""),
-            lease
+            lease,
+            server_time(client)
         )?;
         let led_at = lease.and_then(|lease| Some(lease.spec?.renew_time?.0));
-        Ok(cluster.map(|cluster| Self { cluster, peers, gateways, nodes, led_at }))
+        Ok(cluster.map(|cluster| Self { cluster, peers, gateways, nodes, led_at, now }))
     }
 
     /// For commands that make sense in a member only.
@@ -121,4 +124,14 @@ pub fn pod_fault(pod: &Pod) -> Option<String> {
         )),
         _ => None,
     }
+}
+
+async fn server_time(client: &Client) -> Result<Timestamp> {
+    let response =
+        bounded(client.send(http::Request::get("/version").body(Vec::new().into())?)).await?;
+    let date = response
+        .headers()
+        .get(http::header::DATE)
+        .and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
+    Ok(date.unwrap_or_else(Timestamp::now))
 }

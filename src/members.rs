@@ -23,7 +23,15 @@ pub async fn find(target: &Target, named: &[String]) -> Result<Vec<Member>> {
         contexts.retain(|context| named.contains(context));
     }
     let visit = async |context: &String| {
-        let client = Target { context: Some(context.clone()), ..target.clone() }.connect().await?;
+        let (is_asked_for, target) = (
+            *context == contexts[0] || named.contains(context),
+            Target { context: Some(context.clone()), ..target.clone() },
+        );
+        let client = if is_asked_for {
+            target.connect().await?
+        } else {
+            target.connect_unattended().await?
+        };
         let cluster = installation::cluster(&client)
             .await?
             .map(|cluster| cluster.spec)

@@ -1,19 +1,25 @@
 //! `tombolo revoke`: ends a membership.
 
-use anyhow::{Context, Result};
-use k8s_openapi::api::{core::v1::Namespace, rbac::v1::ClusterRoleBinding};
+use anyhow::{Result, ensure};
+use k8s_openapi::api::{
+    core::v1::Namespace,
+    rbac::v1::{ClusterRoleBinding, RoleBinding},
+};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, PostParams},
+    api::{DeleteParams, PostParams},
 };
 use tombolo_api::{
     broker::{Advertisement, Membership, Presence},
-    names,
+    names, text,
 };
-use tombolo_daemon::{Object, api::bounded};
+use tombolo_daemon::{
+    Object,
+    api::{self, bounded},
+};
 
 use crate::{
-    broker::Broker,
+    broker::{self, Broker},
     invite::membership::take_stock,
     target::Target,
     terminal::{Consent, say},
@@ -42,11 +48,19 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     // The garbage collector would do the rest, but not at once.
     let namespace = names::member_namespace(&name);
     delete::<ClusterRoleBinding>(&client, &namespace).await?;
+    api::delete::<RoleBinding>(
+        &client,
+        Some(&namespace),
+        names::BROKER_WRITER_ROLE,
+        &DeleteParams::default(),
+    )
+    .await?;
     delete::<Namespace>(&client, &namespace).await?;
     // The ledger must know the addresses first, and then that they are free.
     take_stock(&client).await?;
     delete::<Membership>(&client, &name).await?;
     take_stock(&client).await?;
+    let mut untold = Vec::new();
     for mut keeper in keepers(&client, &name).await? {
         // A record that says more than the broker holds tells that member that this was meant.
         keeper
@@ -57,17 +71,20 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
             .for_each(|view| view.on_broker = Presence::Joined);
         let home = Api::namespaced(client.clone(), &keeper.namespace().unwrap_or_default());
         let told = bounded(home.replace(&keeper.name_any(), &PostParams::default(), &keeper)).await;
-        told.with_context(|| format!("{} still keeps {name}: run this again", keeper.name_any()))?;
+        untold.extend(told.is_err().then(|| keeper.name_any()));
     }
+    ensure!(
+        untold.is_empty(),
+        "{} may still keep {name}: run this again",
+        text::short_list(&untold)
+    );
     say(&format!("Revoked {name}. `tombolo leave` in that cluster cleans its nodes."));
     Ok(())
 }
 
 /// The advertisements of the members that keep `name` because the broker had forgotten it.
 async fn keepers(client: &Client, name: &str) -> Result<Vec<Advertisement>> {
-    let mut all = bounded(Api::<Advertisement>::all(client.clone()).list(&ListParams::default()))
-        .await?
-        .items;
+    let mut all = broker::advertisements(client).await?;
     all.retain(|other| {
         other
             .spec

@@ -11,7 +11,6 @@ use std::{
 };
 
 use anyhow::Result;
-use jiff::Timestamp;
 use kube::{Api, Client, api::ListParams};
 use tokio::time::sleep;
 use tombolo_api::broker::Membership;
@@ -107,7 +106,7 @@ async fn render(args: &Args, client: &Client) -> Result<String> {
         return format
             .render(&serde_json::json!({ "history": history }), || tables::history(&history));
     }
-    let report = Report::new(&snapshot, services, Timestamp::now());
+    let report = Report::new(&snapshot, services);
     format.render(&report, || match args.output {
         View::Mermaid => Ok(mermaid::draw(&report)),
         _ => tables::member(&report, args.all),
@@ -121,7 +120,7 @@ async fn broker(client: &Client, format: Format) -> Result<String> {
     let Some(memberships) = memberships.filter(|_| !is_installed) else {
         return Err(installation::absence(client).await?);
     };
-    let advertisements = bounded(Api::all(client.clone()).list(&all)).await?;
-    let members = report::members(&memberships.items, &advertisements.items);
+    let advertisements = crate::broker::advertisements(client).await?;
+    let members = report::members(&memberships.items, &advertisements);
     format.render(&serde_json::json!({ "members": members }), || tables::broker(&members))
 }

@@ -5,8 +5,9 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use kube::{
     Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig},
 };
+use tokio::{runtime::Handle, sync::oneshot, time::timeout};
 use tombolo_daemon::api::{self, bounded};
 
 #[derive(clap::Args, Clone)]
@@ -77,8 +78,32 @@ impl Target {
     /// A client whose API server has answered.
     pub async fn connect(&self) -> Result<Client> {
         let config = self.config().await?;
-        let url = config.cluster_url.to_string();
-        let client = Client::try_from(config).context("cannot use the kubeconfig")?;
+        Self::greet(config.cluster_url.to_string(), Client::try_from(config)).await
+    }
+
+    /// For a context that the user has not named: its credential plugin may neither ask nor keep us waiting.
+    pub async fn connect_unattended(&self) -> Result<Client> {
+        let mut config = self.config().await?;
+        config
+            .auth_info
+            .exec
+            .iter_mut()
+            .for_each(|plugin| plugin.interactive_mode = Some(ExecInteractiveMode::Never));
+        let (url, runtime, (done, made)) =
+            (config.cluster_url.to_string(), Handle::current(), oneshot::channel());
+        // The runtime would wait for a blocking task of its own before the command could end.
+        std::thread::spawn(move || {
+            let _inside = runtime.enter();
+            drop(done.send(Client::try_from(config)));
+        });
+        let made = timeout(api::TIME_LIMIT, made)
+            .await
+            .context("its credential plugin is still waiting: name the context, or log in first")?;
+        Self::greet(url, made?).await
+    }
+
+    async fn greet(url: String, client: kube::Result<Client>) -> Result<Client> {
+        let client = client.context("cannot use the kubeconfig")?;
         bounded(client.apiserver_version()).await.map_err(|error| {
             let (url, cause) = (url.trim_end_matches('/'), api::cause(&error));
             anyhow!(

@@ -46,6 +46,10 @@ pub struct Args {
 const RETRY: Duration = Duration::from_millis(500);
 
 pub async fn run(args: Args, target: &Target) -> Result<ExitCode> {
+    // Without it, another context would choose the set.
+    if args.clusters.is_empty() {
+        target.connect().await?;
+    }
     let members = members::find(target, &args.clusters).await?;
     let is_missing = |name: &&String| {
         !members.iter().any(|member| [&member.context, &member.cluster.member].contains(name))

@@ -158,7 +158,11 @@ fn changes(
         let Some(lane) = claimants.iter().max_by_key(rank) else { continue };
         let ranges = Range::union(claimants.iter().flat_map(|lane| lane.ranges.iter().copied()));
         // A peer with a bad key gets no tunnel, which its status shows. The others are unharmed.
-        let Ok(public_key) = Key::from_base64(&lane.public_key) else { continue };
+        // Another spelling of a key would be a second entry for one peer.
+        let decoded = Key::from_base64(&lane.public_key)
+            .ok()
+            .filter(|key| key.to_base64() == lane.public_key);
+        let Some(public_key) = decoded else { continue };
         let (mut present, has_moved) =
             (unwanted.remove(&lane.public_key), moved.contains(&lane.transit));
         // The kernel would wait up to five seconds before it repeats a handshake. A new peer does not.

@@ -84,7 +84,7 @@ pub fn check_member(case: Case, member: &str, log: &mut Log) -> bool {
         }
     };
     let causes = Vec::from_iter(
-        status::findings(&case.facts.snapshot, case.facts.now)
+        status::findings(&case.facts.snapshot)
             .into_iter()
             .filter(|finding| finding.severity == Severity::Fault && is_cause(finding)),
     );
@@ -107,6 +107,8 @@ pub fn reach(case: Case, address: IpAddr, port: Option<u16>, log: &mut Log) {
         if !check_member(case, &member, log) {
             return;
         }
+        // One connection starts on one node. These speak for the others.
+        hops::check(case, log);
         case.facts.vantages().for_each(|vantage| {
             nodes::check_route(case, vantage, &format!("{member}'s {address}"), address, log)
         });
@@ -141,10 +143,8 @@ pub fn reach(case: Case, address: IpAddr, port: Option<u16>, log: &mut Log) {
     let target =
         port.map_or(address.to_string(), |port| SocketAddr::new(address, port).to_string());
     let cure = if why.contains("refused") {
-        "The way is open, but nothing listens there: check the pod's port, and that it listens on all its addresses".into()
+        "Either nothing listens there, or a firewall or NetworkPolicy rejects it: check the pod's port, and that it listens on all its addresses".into()
     } else {
-        // The hops say whether it is this side's fault.
-        hops::check(case, log);
         format!(
             "Check that the pod exists and that no NetworkPolicy keeps this cluster out, and run `tombolo diagnose` in {member}"
         )

@@ -27,7 +27,7 @@ pub fn check(case: Case, log: &mut Log) {
         )
     };
     // No cache has this name, and no server beyond the cluster's own upstream is asked for it.
-    let outside = format!("tombolo-{}.invalid.", case.facts.now.as_millisecond());
+    let outside = format!("tombolo-{}.invalid.", case.facts.snapshot.now.as_second());
     let [direct, through_cluster, upstream] =
         [ask(ZONE, "SOA", Some(own_server)), ask(ZONE, "SOA", None), ask(&outside, "A", None)];
     let is_ours = matches!(&through_cluster, Outcome::Passed(records) if records.concat().contains(NAME_SERVER));

@@ -7,7 +7,6 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{Node, Pod, Service},
     apimachinery::pkg::util::intstr::IntOrString,
@@ -30,7 +29,6 @@ use crate::{
 };
 
 pub struct Facts {
-    pub now: Timestamp,
     pub snapshot: Snapshot,
     pub settings: Settings,
     pub cni: Cni,
@@ -42,6 +40,8 @@ pub struct Facts {
     pub pod_faults: Vec<(String, String)>,
     pub dns_server: Option<IpAddr>,
     pub upstreams: Vec<String>,
+    /// The public ones too.
+    pub node_addresses: BTreeSet<IpAddr>,
 }
 
 pub struct Host {
@@ -55,7 +55,7 @@ pub struct Host {
     /// The running pods, each with the port that it answers on.
     pub agent: Option<(String, u16)>,
     pub gateway: Option<(String, u16)>,
-    /// A few of its pods, as something to ping.
+    /// A few of its pods, as something to try.
     pub residents: Vec<Ipv4Addr>,
 }
 
@@ -84,17 +84,13 @@ impl Facts {
             dns,
             upstreams
         )?;
-        let now = Timestamp::now();
-        let ready: BTreeSet<String> = nodes
-            .iter()
-            .filter_map(NodeFacts::of)
-            .filter(|node| node.ready)
-            .map(|node| node.name)
-            .collect();
+        let nodes = Vec::from_iter(nodes.iter().filter_map(NodeFacts::of));
+        let ready: BTreeSet<String> =
+            nodes.iter().filter(|node| node.ready).map(|node| node.name.clone()).collect();
         let mut hosts = Vec::from_iter(
             snapshot.nodes.iter().filter_map(|node| host(node, &snapshot, &pods, &ready)),
         );
-        choose(&mut hosts, &snapshot, choice, now)?;
+        choose(&mut hosts, &snapshot, choice)?;
         let chosen = stream::iter(hosts.iter_mut().filter(|host| host.is_chosen));
         chosen
             .map(Ok)
@@ -116,7 +112,7 @@ impl Facts {
         controllers
             .sort_by_key(|controller| hosts.iter().position(|host| host.name == controller.node));
         Ok(Self {
-            now,
+            node_addresses: nodes.iter().flat_map(NodeFacts::addresses).collect(),
             settings: settings
                 .and_then(|map| Settings::from_config_map(&map).ok())
                 .unwrap_or_default(),
@@ -146,7 +142,7 @@ impl Facts {
         let reports =
             self.snapshot.gateways.iter().filter(|object| object.name_any() == gateway.name);
         let tunnels = reports
-            .filter_map(|object| fresh_status(object, self.now))
+            .filter_map(|object| fresh_status(object, self.snapshot.now))
             .flat_map(|status| &status.tunnels);
         tunnels.filter(|tunnel| tunnel.state == TunnelState::Up)
     }
@@ -189,12 +185,7 @@ fn host(
     })
 }
 
-fn choose(
-    hosts: &mut [Host],
-    snapshot: &Snapshot,
-    choice: &NodeChoice,
-    now: Timestamp,
-) -> Result<()> {
+fn choose(hosts: &mut [Host], snapshot: &Snapshot, choice: &NodeChoice) -> Result<()> {
     for name in &choice.nodes {
         let names = || Vec::from_iter(hosts.iter().map(|host| &host.name));
         ensure!(
@@ -204,7 +195,7 @@ fn choose(
         );
     }
     let is_sound = |node: &&TransitNode| {
-        condition::holds(Conditions::of(&node.status), READY) && is_heard(snapshot, node, now)
+        condition::holds(Conditions::of(&node.status), READY) && is_heard(snapshot, node)
     };
     let sound: BTreeSet<String> =
         snapshot.nodes.iter().filter(is_sound).map(ResourceExt::name_any).collect();

@@ -30,6 +30,9 @@ pub const SMALL: u16 = 84;
 const LOSSY_PER_MILLE: u16 = 20;
 
 pub fn check(case: Case, log: &mut Log) {
+    if log.has_run(Check::Firewall) {
+        return;
+    }
     let pairs = check_nodes_and_gateways(case, log);
     let is_linked = |a: &Host, b: &Host| {
         [[&*a.name, &*b.name], [&*b.name, &*a.name]]
@@ -44,6 +47,7 @@ pub fn check(case: Case, log: &mut Log) {
     check_crossings(case, &is_linked, log);
     check_last_hops(case, &is_linked, log);
     check_pod_network(case, log);
+    check_rules(case, log);
 }
 
 /// The nodes with which nothing passes, and the failures that those do not explain.
@@ -244,16 +248,12 @@ fn check_last_hops(case: Case, is_linked: &impl Fn(&Host, &Host) -> bool, log: &
         else {
             continue;
         };
-        let ping = |to: &Ipv4Addr| Trial::Ping {
-            from: gateway.transit,
-            via: node.transit,
-            to: *to,
-            size: SMALL,
-        };
+        // Many firewalls forward pings and nothing else.
+        let syn = |to: &Ipv4Addr| Trial::Syn { from: gateway.transit, via: node.transit, to: *to };
         let results = Vec::from_iter(
             node.residents
                 .iter()
-                .filter_map(|pod| case.passes(agent, ping(pod), (Check::Firewall, "pod"), log)),
+                .filter_map(|pod| case.passes(agent, syn(pod), (Check::Firewall, "pod"), log)),
         );
         if results.is_empty() || results.contains(&true) {
             continue;
@@ -271,7 +271,7 @@ fn check_last_hops(case: Case, is_linked: &impl Fn(&Host, &Host) -> bool, log: &
     }
     if let Some(first) = unexplained.first() {
         let message = format!(
-            "the pods that were tried on {} answer no ping from a gateway. A NetworkPolicy would explain that; otherwise see those nodes' firewalls",
+            "the pods that were tried on {} do not answer a gateway. A NetworkPolicy would explain that; otherwise see those nodes' firewalls",
             short_list(&unexplained)
         );
         log.add(Check::Firewall.fault(finding::node(first), message).only(Severity::Warning));
@@ -318,6 +318,31 @@ fn check_pod_network(case: Case, log: &mut Log) {
             suspects(case, &nodes, "")
         );
         log.add(Check::PodNetwork.fault(finding::node(nodes[0]), message));
+    }
+}
+
+/// The trials cannot start from a user's pod, nor try every protocol. So rules that could drop those are named too.
+fn check_rules(case: Case, log: &mut Log) {
+    let probes_fail = log.has_fault(Check::NodeToGateway) || log.has_fault(Check::Tunnels);
+    for (host, agent) in case.facts.vantages() {
+        case.passes(agent, Trial::Firewall, (Check::Firewall, "rule set"), log);
+        for (hook, need) in [
+            ("forward", "forward from and to"),
+            ("input", "accept probes, UDP 4803 and 4804, from"),
+        ] {
+            let rules = suspects(case, &[&host.name], hook);
+            if !rules.is_empty() && (hook == "forward" || probes_fail) && !log.mentions(&rules) {
+                let message = format!(
+                    "the firewall on {} must {need} the devices {DEVICE_PREFIX}*, and may not. `tombolo verify` tries it with real pods{rules}",
+                    host.name
+                );
+                log.add(
+                    Check::Firewall
+                        .fault(finding::node(&host.name), message)
+                        .only(Severity::Warning),
+                );
+            }
+        }
     }
 }
 

@@ -69,6 +69,17 @@ impl Log {
             .any(|finding| (finding.check, finding.severity) == (check, Severity::Fault))
     }
 
+    /// Says whether `check` has run, and notes that it now does.
+    pub fn has_run(&mut self, check: Check) -> bool {
+        let has_run = self.tried.contains_key(&check);
+        self.tried.entry(check).or_default();
+        has_run
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        self.findings.iter().any(|finding| finding.message.contains(text))
+    }
+
     /// A trial that could not be made must not read as one that passed.
     pub fn note_gaps(&mut self, evidence: &Evidence) {
         let mut by_cause: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
@@ -102,7 +113,14 @@ impl Log {
                 .first()
                 .filter(|first| first.severity == Severity::Fault)
                 .map(|first| first.check),
-            checks: self.tried.into_iter().map(summary).collect(),
+            checks: self
+                .tried
+                .into_iter()
+                .map(summary)
+                .filter(|summary: &Summary| {
+                    !summary.tried.is_empty() || summary.result != Verdict::Ok
+                })
+                .collect(),
             findings: self.findings,
         }
     }

@@ -22,13 +22,13 @@ fn facts() -> Facts {
     let gateway = json!({ "metadata": { "name": "east-1" }, "spec": { "slot": 0 }, "status": { "observedAt": "1970-01-01T00:00:00Z", "tunnels": [tunnel] } });
     let daemon = |pod: &str| Some((pod.to_owned(), 1));
     Facts {
-        now: Timestamp::UNIX_EPOCH,
+        node_addresses: Default::default(),
         snapshot: Snapshot {
             cluster: from_value(json!({ "metadata": {}, "spec": { "member": "east", "podRanges": ["10.244.0.0/16"] } })).unwrap(),
             peers: vec![from_value(json!({ "metadata": { "name": "west" }, "spec": west })).unwrap()],
             gateways: vec![from_value(gateway).unwrap()],
             nodes: Vec::new(),
-            led_at: Some(Timestamp::UNIX_EPOCH),
+            led_at: Some(Timestamp::UNIX_EPOCH), now: Timestamp::UNIX_EPOCH,
         },
         settings: Default::default(),
         cni: Default::default(),

@@ -40,19 +40,21 @@ impl Resource {
             return Ok(found);
         }
         let groups = bounded(client.list_api_groups()).await?.groups;
-        let versions = groups
-            .iter()
-            .filter(|known| group.is_none_or(|group| group == known.name))
-            .filter_map(|known| match version {
-                Some(version) => known.versions.iter().find(|known| known.version == version),
-                None => known.preferred_version.as_ref(),
-            });
+        let groups = groups.iter().filter(|known| group.is_none_or(|group| group == known.name));
+        let mut versions = Vec::from_iter(groups.flat_map(|known| {
+            known
+                .versions
+                .iter()
+                .map(|offered| (known.preferred_version.as_ref() != Some(offered), offered))
+        }));
+        versions.retain(|(_, offered)| version.is_none_or(|version| version == offered.version));
+        versions.sort_by_key(|(is_fallback, _)| *is_fallback);
         // An aggregated API that is down must not hide the others.
-        let lists = join_all(
-            versions
-                .map(|version| bounded(client.list_api_group_resources(&version.group_version))),
-        )
-        .await;
+        let lists =
+            join_all(versions.iter().map(|(_, version)| {
+                bounded(client.list_api_group_resources(&version.group_version))
+            }))
+            .await;
         lists
             .into_iter()
             .flatten()

@@ -8,6 +8,7 @@ use k8s_openapi::api::{
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
+    core::DeserializeGuard,
 };
 use serde_json::json;
 use tombolo_api::{
@@ -25,7 +26,9 @@ const ACCOUNT_PREFIX: &str = "member-";
 pub async fn has_joined(client: &Client, member: &str) -> Result<bool> {
     let advertisement = bounded(advertisements(client, member).get_opt(member)).await?;
     let membership = bounded(Api::<Membership>::all(client.clone()).get_opt(member)).await?;
-    Ok(membership.and(advertisement).is_some_and(|own| !own.spec.cluster_uid.is_empty()))
+    Ok(membership
+        .and(advertisement)
+        .is_some_and(|own| !own.0.is_ok_and(|own| own.spec.cluster_uid.is_empty())))
 }
 
 /// Whether no later invitation, and no revocation, has ended this one.
@@ -99,6 +102,6 @@ pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<Stri
     Ok(account)
 }
 
-fn advertisements(client: &Client, member: &str) -> Api<Advertisement> {
+fn advertisements(client: &Client, member: &str) -> Api<DeserializeGuard<Advertisement>> {
     Api::namespaced(client.clone(), &names::member_namespace(member))
 }

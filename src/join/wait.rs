@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment},
@@ -74,7 +73,7 @@ pub async fn for_tunnels(client: &Client) -> Result<Vec<String>> {
     let (deadline, mut progress) = (Instant::now() + TUNNEL_PATIENCE, Progress::default());
     loop {
         let Some(snapshot) = Snapshot::take(client).await? else { return Ok(Vec::new()) };
-        let mut findings = findings(&snapshot, Timestamp::now());
+        let mut findings = findings(&snapshot);
         findings.retain(|finding| finding.severity == Severity::Fault);
         if findings.iter().all(|finding| !finding.may_pass) || Instant::now() >= deadline {
             return Ok(findings.into_iter().map(|finding| finding.message).collect());

@@ -30,13 +30,13 @@ use crate::{
 /// Gateways report every ten seconds, and the leader renews its Lease more often.
 const STALE: SignedDuration = SignedDuration::from_secs(45);
 
-pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
+pub fn findings(snapshot: &Snapshot) -> Vec<Finding> {
     let own = finding::member(&snapshot.cluster.spec.member);
     let mut findings = failed(&own, "", Conditions::of(&snapshot.cluster.status));
-    if !is_led(snapshot, now) {
+    if !is_led(snapshot) {
         let span = snapshot
             .led_at
-            .map(|at| format!(" for {}s", now.duration_since(at).as_secs()))
+            .map(|at| format!(" for {}s", snapshot.now.duration_since(at).as_secs()))
             .unwrap_or_default();
         let message = format!(
             "no controller has led{span}, so nothing here follows the broker or the nodes: see `kubectl -n {NAMESPACE} get pods`"
@@ -45,11 +45,11 @@ pub fn findings(snapshot: &Snapshot, now: Timestamp) -> Vec<Finding> {
     }
     findings.extend(snapshot.peers.iter().flat_map(of_peer));
     findings.extend(own_aliases(snapshot));
-    findings.extend(snapshot.nodes.iter().flat_map(|node| of_node(snapshot, node, now)));
+    findings.extend(snapshot.nodes.iter().flat_map(|node| of_node(snapshot, node)));
     for (gateway, slot) in
         snapshot.gateways.iter().filter_map(|gateway| Some((gateway, gateway.spec.slot?)))
     {
-        findings.extend(of_gateway(snapshot, gateway, slot, now));
+        findings.extend(of_gateway(snapshot, gateway, slot));
     }
     let mut seen = std::collections::BTreeSet::new();
     findings.retain(|finding| seen.insert(finding.message.clone()));
@@ -63,13 +63,13 @@ pub fn fresh_status(gateway: &GatewayNode, now: Timestamp) -> Option<&GatewayNod
     })
 }
 
-pub fn is_led(snapshot: &Snapshot, now: Timestamp) -> bool {
-    snapshot.led_at.is_some_and(|at| now.duration_since(at) < STALE)
+pub fn is_led(snapshot: &Snapshot) -> bool {
+    snapshot.led_at.is_some_and(|at| snapshot.now.duration_since(at) < STALE)
 }
 
 /// A route agent reports only changes, so it is the gateways that vouch for its life.
-pub fn is_heard(snapshot: &Snapshot, node: &TransitNode, now: Timestamp) -> bool {
-    witnesses(snapshot, node, now).any(|(_, hears)| hears)
+pub fn is_heard(snapshot: &Snapshot, node: &TransitNode) -> bool {
+    witnesses(snapshot, node).any(|(_, hears)| hears)
 }
 
 pub fn of_export(export: &ServiceExport) -> Option<Finding> {
@@ -83,14 +83,10 @@ pub fn of_export(export: &ServiceExport) -> Option<Finding> {
 }
 
 /// Each gateway that reports, and whether probes pass between it and `node`.
-fn witnesses(
-    snapshot: &Snapshot,
-    node: &TransitNode,
-    now: Timestamp,
-) -> impl Iterator<Item = (String, bool)> {
+fn witnesses(snapshot: &Snapshot, node: &TransitNode) -> impl Iterator<Item = (String, bool)> {
     snapshot.gateways.iter().filter(|gateway| gateway.spec.slot.is_some()).filter_map(
         move |gateway| {
-            let silent = &fresh_status(gateway, now)?.silent_nodes;
+            let silent = &fresh_status(gateway, snapshot.now)?.silent_nodes;
             Some((
                 gateway.name_any(),
                 !node.spec.transit_addresses.iter().any(|address| silent.contains(address)),
@@ -132,12 +128,12 @@ fn own_aliases(Snapshot { cluster, peers, .. }: &Snapshot) -> Option<Finding> {
     Some(Check::Ranges.fault(finding::member(&cluster.spec.member), message).only(Severity::Note))
 }
 
-fn of_node(snapshot: &Snapshot, node: &TransitNode, now: Timestamp) -> Vec<Finding> {
+fn of_node(snapshot: &Snapshot, node: &TransitNode) -> Vec<Finding> {
     let (name, object) = (node.name_any(), finding::node(&node.name_any()));
     let mut findings =
         failed(&object, &format!("route agent on {name}: "), Conditions::of(&node.status));
     // What an isolated gateway does not hear is said of that gateway.
-    let deaf = witnesses(snapshot, node, now).filter(|(gateway, hears)| {
+    let deaf = witnesses(snapshot, node).filter(|(gateway, hears)| {
         !hears
             && !is_isolated(snapshot, gateway)
             && (*gateway == name || !is_isolated(snapshot, &name))
@@ -167,15 +163,10 @@ fn is_isolated(snapshot: &Snapshot, name: &str) -> bool {
         .is_some_and(|ready| ready.reason == reason::ISOLATED)
 }
 
-fn of_gateway(
-    snapshot: &Snapshot,
-    gateway: &GatewayNode,
-    slot: Slot,
-    now: Timestamp,
-) -> Vec<Finding> {
+fn of_gateway(snapshot: &Snapshot, gateway: &GatewayNode, slot: Slot) -> Vec<Finding> {
     let (name, object) = (gateway.name_any(), finding::node(&gateway.name_any()));
     let mut findings = failed(&object, &format!("gateway {name}: "), gateway.conditions());
-    let Some(status) = fresh_status(gateway, now) else {
+    let Some(status) = fresh_status(gateway, snapshot.now) else {
         findings.push(
             Check::Daemons
                 .fault(object, format!("gateway {name} does not report: see its pod and its node"))
@@ -271,6 +262,10 @@ fn dead_candidates(remote: &Gateway, tunnel: &Tunnel) -> Vec<Finding> {
     let is_dead = |address: SocketAddr| {
         tunnel.state == TunnelState::Up && tunnel.silent_candidates.contains(&address.to_string())
     };
+    // As with a name that has an address in each family.
+    let is_in_use = |address: SocketAddr| tunnel.endpoint.as_ref() == Some(&address.to_string());
+    let another_answers =
+        candidates.clone().any(|candidate| candidate.configured && is_in_use((*candidate).into()));
     let dead = candidates.filter(|candidate| !candidate.private && is_dead((**candidate).into())).map(|&candidate| {
         let (whose, address) = (format!("{}/{}", tunnel.member, tunnel.node), SocketAddr::from(candidate));
         let cure = match candidate.configured {
@@ -278,7 +273,7 @@ fn dead_candidates(remote: &Gateway, tunnel: &Tunnel) -> Vec<Finding> {
             false => String::new(),
         };
         let message = format!("{whose} offers {address}, which does not answer from here; another path is used{cure}");
-        Check::Tunnels.fault(format!("gateway/{whose}"), message).only(if candidate.configured { Severity::Warning } else { Severity::Note })
+        Check::Tunnels.fault(format!("gateway/{whose}/{}", candidate.address), message).only(if candidate.configured && !another_answers { Severity::Warning } else { Severity::Note })
     });
     dead.collect()
 }

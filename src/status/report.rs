@@ -1,7 +1,6 @@
 //! The status as data. Its fields are those of `-o json`, and so a released format.
 
 use anyhow::Result;
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
@@ -132,33 +131,34 @@ impl Services {
 
 impl Report {
     pub async fn read(client: &Client, snapshot: &Snapshot) -> Result<Self> {
-        Ok(Self::new(snapshot, Services::read(client).await?, Timestamp::now()))
+        Ok(Self::new(snapshot, Services::read(client).await?))
     }
 
-    pub fn new(snapshot: &Snapshot, services: Services, now: Timestamp) -> Self {
-        let (own, is_led) = (&snapshot.cluster.spec, findings::is_led(snapshot, now));
+    pub fn new(snapshot: &Snapshot, services: Services) -> Self {
+        let (own, is_led) = (&snapshot.cluster.spec, findings::is_led(snapshot));
         let gateways = snapshot.gateways.iter().map(|gateway| {
-            let fresh = fresh_status(gateway, now);
+            let fresh = fresh_status(gateway, snapshot.now);
             let observed = gateway.status.as_ref().and_then(|status| status.observed_at.as_ref());
             Gateway {
                 node: gateway.name_any(),
                 state: state(fresh.map_or(&[], |status| &status.conditions), READY),
                 slot: gateway.spec.slot,
                 driver: fresh.map(|status| status.driver.clone()).unwrap_or_default(),
-                age_seconds: observed.map(|at| now.duration_since(at.0).as_secs().max(0)),
+                age_seconds: observed.map(|at| snapshot.now.duration_since(at.0).as_secs().max(0)),
             }
         });
         let tunnels = snapshot.gateways.iter().flat_map(|gateway| {
             let tunnels = gateway.status.iter().flat_map(|status| &status.tunnels);
             tunnels.map(|tunnel| {
-                path(gateway.name_any(), tunnel, fresh_status(gateway, now).is_some())
+                path(gateway.name_any(), tunnel, fresh_status(gateway, snapshot.now).is_some())
             })
         });
+        let tunnels = Vec::from_iter(tunnels);
         let ready = snapshot.nodes.iter().filter(|node| {
             condition::holds(Conditions::of(&node.status), READY)
-                && findings::is_heard(snapshot, node, now)
+                && findings::is_heard(snapshot, node)
         });
-        let mut findings = findings::findings(snapshot, now);
+        let mut findings = findings::findings(snapshot);
         findings.extend(services.exports.iter().filter_map(findings::of_export));
         // What is wrong comes last, where a terminal shows it.
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
@@ -166,9 +166,9 @@ impl Report {
             member: own.member.clone(),
             cluster_set: own.cluster_set.clone(),
             cable: own.network.cable,
-            clusters: clusters(snapshot, is_led),
+            clusters: clusters(snapshot, is_led, &tunnels),
             gateways: gateways.collect(),
-            tunnels: tunnels.collect(),
+            tunnels,
             nodes: snapshot.nodes.len(),
             ready_nodes: ready.count(),
             exported_services: services
@@ -218,8 +218,19 @@ pub fn members(memberships: &[Membership], advertisements: &[Advertisement]) -> 
     memberships.iter().map(member).collect()
 }
 
-fn clusters(Snapshot { cluster, peers, .. }: &Snapshot, is_led: bool) -> Vec<Cluster> {
+fn clusters(
+    Snapshot { cluster, peers, .. }: &Snapshot,
+    is_led: bool,
+    paths: &[Path],
+) -> Vec<Cluster> {
     let state = |status, kind| state(if is_led { Conditions::of(status) } else { &[] }, kind);
+    // Nothing, if a tunnel works.
+    let reach = |member: &str| {
+        let has = |wanted: &[&str]| {
+            paths.iter().any(|path| path.member == member && wanted.contains(&path.state.as_str()))
+        };
+        (!has(&["Up", "Damped"])).then(|| if has(&[UNKNOWN]) { UNKNOWN } else { "Unreachable" })
+    };
     let own = Cluster {
         name: cluster.spec.member.clone(),
         state: state(&cluster.status, JOINED),
@@ -230,7 +241,12 @@ fn clusters(Snapshot { cluster, peers, .. }: &Snapshot, is_led: bool) -> Vec<Clu
     };
     let others = peers.iter().map(|peer| Cluster {
         name: peer.name_any(),
-        state: state(&peer.status, ROUTED),
+        state: match state(&peer.status, ROUTED) {
+            admitted if peer.spec.routed && is_led => {
+                reach(&peer.name_any()).map_or(admitted, str::to_owned)
+            }
+            refused => refused,
+        },
         pod_ranges: [&peer.spec.pod_ranges[..], &peer.spec.routed_alias_ranges].concat(),
         aliases: peer.spec.aliases.clone(),
         service_ranges: peer.spec.service_ranges.clone(),

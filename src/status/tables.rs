@@ -201,12 +201,9 @@ mod tests {
             peers: Vec::new(),
             nodes: Vec::new(),
             led_at: Some(Timestamp::UNIX_EPOCH),
+            now: Timestamp::from_second(second).unwrap(),
         };
-        let text = member(
-            &Report::new(&snapshot, Default::default(), Timestamp::from_second(second).unwrap()),
-            false,
-        )
-        .unwrap();
+        let text = member(&Report::new(&snapshot, Default::default()), false).unwrap();
         let text = anstream::adapter::strip_str(&text).to_string();
         text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
     }

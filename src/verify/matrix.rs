@@ -37,6 +37,10 @@ const LARGE: u32 = 1 << 20;
 
 pub fn cases(from: &Stage, to: &Stage, namespace: &str) -> Vec<Case> {
     let mut cases = Vec::new();
+    let both = from.discovery.as_ref().zip(to.discovery.as_ref());
+    let broken = both.and_then(|(here, there)| {
+        [here, there].into_iter().find(|discovery| discovery.status != "True")
+    });
     for (client, server) in
         from.servers.iter().flat_map(|client| to.servers.iter().map(move |server| (client, server)))
     {
@@ -75,7 +79,7 @@ pub fn cases(from: &Stage, to: &Stage, namespace: &str) -> Vec<Case> {
         for (service, name) in
             to.services().into_iter().zip(["service by name", "headless service by name"])
         {
-            if is_main && from.has_services && to.has_services {
+            if is_main && both.is_some() && broken.is_none() {
                 add(
                     name.into(),
                     Some(Trial::Echo {
@@ -92,6 +96,10 @@ pub fn cases(from: &Stage, to: &Stage, namespace: &str) -> Vec<Case> {
             ..case(from, to, &from.servers[0], "pod to pod".into(), None)
         });
     }
+    cases.extend(broken.map(|discovery| Case {
+        failure: Some(discovery.message.clone()),
+        ..case(from, to, &from.servers[0], "services".into(), None)
+    }));
     cases
 }
 

@@ -7,6 +7,7 @@ use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{Namespace, Node, Pod, PodSpec, Secret, Service, ServiceAccount},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams},
@@ -34,7 +35,8 @@ pub struct Stage {
     pub pods: Api<Pod>,
     /// The one on a worker first, where the cluster has a worker.
     pub servers: Vec<Server>,
-    pub has_services: bool,
+    /// Nothing, if service discovery is turned off.
+    pub discovery: Option<Condition>,
 }
 
 pub struct Server {
@@ -87,10 +89,8 @@ impl Stage {
             member: snapshot.cluster.spec.member.clone(),
             pods: Api::namespaced(client.clone(), namespace),
             servers: Vec::new(),
-            has_services: condition::holds(
-                Conditions::of(&snapshot.cluster.status),
-                SERVICE_DISCOVERY,
-            ),
+            discovery: condition::find(Conditions::of(&snapshot.cluster.status), SERVICE_DISCOVERY)
+                .cloned(),
             snapshot,
         };
         for (name, on_gateway) in [("worker", false), ("gateway", true)] {
@@ -104,7 +104,12 @@ impl Stage {
             stage.servers.push(Server { pod: name.into(), addresses: Vec::new() });
         }
         let first = &stage.servers.first().context("no node is Ready")?.pod;
-        for (name, ip) in stage.services().iter().zip(["", "None"]).filter(|_| stage.has_services) {
+        for (name, ip) in stage
+            .services()
+            .iter()
+            .zip(["", "None"])
+            .filter(|_| stage.discovery.as_ref().is_some_and(|found| found.status == "True"))
+        {
             let spec = json!({ "clusterIP": ip, "ipFamilyPolicy": "PreferDualStack", "selector": { "role": first }, "ports": [{ "name": "echo", "port": PORT }] });
             apply(
                 &Api::<Service>::namespaced(client.clone(), namespace),

@@ -27,6 +27,11 @@ impl Alias {
         self.real.contains(real).then(|| self.alias.with_host_of(real))
     }
 
+    /// [`Self::of`], by whichever of these has `real`. They are in order, and do not overlap.
+    pub fn look_up(sorted: &[Self], real: IpAddr) -> Option<IpAddr> {
+        sorted[..sorted.partition_point(|alias| alias.real.first() <= real)].last()?.of(real)
+    }
+
     /// `aliases`, cut down to the real addresses in `ranges`.
     pub fn within(aliases: &[Self], ranges: &[Range]) -> Vec<Self> {
         let part = |whole: &Self, range: &Range| {

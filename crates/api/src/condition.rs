@@ -25,7 +25,7 @@ pub const ROUTED: &str = "Routed";
 pub const ON_BROKER: &str = "OnBroker";
 /// On a PeerCluster or the LocalCluster: all of its ranges are accepted.
 pub const RANGES_ACCEPTED: &str = "RangesAccepted";
-/// On a PeerCluster, only while it is false: one of its gateways is set aside.
+/// On a PeerCluster, only while it is false: one of its gateways is set aside, or shares a key.
 pub const GATEWAYS_ACCEPTED: &str = "GatewaysAccepted";
 /// On the LocalCluster, only while it is false: another member's service is set aside.
 pub const SERVICES_ACCEPTED: &str = "ServicesAccepted";
@@ -42,6 +42,8 @@ pub mod reason {
     pub const INVITATION_EXPIRED: &str = "InvitationExpired";
     pub const NAME_TAKEN: &str = "NameTaken";
     pub const AWAITING_PEER: &str = "AwaitingPeer";
+    /// The broker has no advertisement of a member that has not left.
+    pub const FORGOTTEN: &str = "Forgotten";
     pub const LEFT: &str = "Left";
     pub const READY: &str = "Ready";
     /// A gateway without a slot.

@@ -1,7 +1,7 @@
 //! The most that one member may publish. The broker's CRDs refuse more, and so does each reader.
 
 use crate::{
-    SLOTS,
+    Range, SLOTS,
     broker::{AdvertisementSpec, MAX_MEMBERS},
 };
 
@@ -28,8 +28,6 @@ pub fn check(things: &str, count: usize, limit: usize) -> Result<(), String> {
 
 pub fn check_advertisement(spec: &AdvertisementSpec) -> Result<(), String> {
     let lanes = || spec.gateways.iter().flat_map(|gateway| &gateway.lanes);
-    let in_views =
-        spec.views.iter().map(|view| view.pod_ranges.len().max(view.alias_ranges.len())).max();
     check("pod ranges", spec.pod_ranges.len().max(spec.mixed_ranges.len()), POD_RANGES)?;
     check("aliases", spec.aliases.len(), ALIASES)?;
     check("service ranges", spec.service_ranges.len(), SERVICE_RANGES)?;
@@ -41,6 +39,44 @@ pub fn check_advertisement(spec: &AdvertisementSpec) -> Result<(), String> {
         CANDIDATES,
     )?;
     check("views", spec.views.len(), MAX_MEMBERS.into())?;
-    // A reader may cut holes in a range.
-    check("ranges in one view", in_views.unwrap_or(0), ALIASES)
+    // Readers cut these lists with one another, which must not multiply them.
+    if any_overlap(spec.pod_ranges.clone())
+        || any_overlap(spec.aliases.iter().map(|alias| alias.real).collect())
+    {
+        return Err("two of its pod ranges, or of its aliases, overlap".into());
+    }
+    check(
+        "pod ranges apart from the mixed ones",
+        Range::without(&spec.pod_ranges, &spec.mixed_ranges).len(),
+        POD_RANGES,
+    )
+}
+
+fn any_overlap(mut ranges: Vec<Range>) -> bool {
+    ranges.sort();
+    ranges.windows(2).any(|pair| pair[0].overlaps(pair[1]))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn short_lists_that_a_reader_would_multiply_are_refused() {
+        let alias = json!({ "real": "10.0.0.0/16", "alias": "248.1.0.0/16" });
+        let holes = Vec::from_iter((0..128).map(|second| format!("10.{second}.0.1/32")));
+        for (spec, is_good) in [
+            (
+                json!({ "podRanges": ["10.0.0.0/9"], "mixedRanges": holes[..8], "aliases": [alias] }),
+                true,
+            ),
+            (json!({ "podRanges": ["10.0.0.0/9"], "mixedRanges": holes }), false),
+            (json!({ "podRanges": ["10.0.0.0/9", "10.1.0.0/16"] }), false),
+            (json!({ "aliases": [alias, alias] }), false),
+        ] {
+            assert_eq!(check_advertisement(&from_value(spec).unwrap()).is_ok(), is_good);
+        }
+    }
 }

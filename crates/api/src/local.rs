@@ -265,13 +265,15 @@ impl PeerClusterSpec {
 
     /// What leads from here to its pod at `real`.
     pub fn address_of(&self, real: IpAddr) -> Option<IpAddr> {
-        self.pods_as_seen().iter().filter(|_| self.routed).find_map(|range| range.of(real))
+        Alias::look_up(&self.pods_as_seen(), real).filter(|_| self.routed)
     }
 
-    /// Each of its pod ranges that is routed, with the range in which it is seen here.
+    /// Each of its pod ranges that is routed, with the range in which it is seen here, in order.
     pub fn pods_as_seen(&self) -> Vec<Alias> {
         let unchanged = self.pod_ranges.iter().map(|&real| Alias { real, alias: real });
-        unchanged.chain(self.aliases.iter().copied()).collect()
+        let mut all = Vec::from_iter(unchanged.chain(self.aliases.iter().copied()));
+        all.sort();
+        all
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::{
 };
 use tombolo_api::{
     Family,
-    condition::{self, ON_BROKER, Verdict},
+    condition::{self, ON_BROKER, Verdict, reason},
     local::{Conditions, LocalClusterSpec},
     names,
     settings::ServiceSettings,
@@ -84,8 +84,19 @@ impl Discovery {
             let namespace =
                 namespaces.remove(&name).unwrap_or_else(|| names::member_namespace(&name));
             let reachable = peer.spec.routed && self.lately_reached.contains_key(&name);
-            let is_forgotten = condition::find(Conditions::of(&peer.status), ON_BROKER).is_some();
-            (namespace, Peer { name, pods: peer.spec.pods_as_seen(), reachable, is_forgotten })
+            let on_broker = condition::find(Conditions::of(&peer.status), ON_BROKER);
+            let is_missing =
+                on_broker.is_some_and(|condition| condition.reason == reason::FORGOTTEN);
+            (
+                namespace,
+                Peer {
+                    name,
+                    pods: peer.spec.pods_as_seen(),
+                    reachable,
+                    is_forgotten: on_broker.is_some(),
+                    is_missing,
+                },
+            )
         });
         let (member, cluster_set) = (cluster.member.clone(), cluster.cluster_set.clone());
         // A cluster that does not tell its service range is taken to have one wherever it has pods.

@@ -260,13 +260,26 @@ impl<K: Object + HasSpec<Spec: PartialEq>> Mirror<K> {
         new: fn(&str, K::Spec) -> K,
     ) -> Result<()> {
         present.retain(|object| !wanted.contains_key(&object.name_any()));
+        // One object that cannot be written must not hold up the others.
+        let mut outcome = Ok(());
         for (name, spec) in wanted {
-            self.save_spec(namespace, &name, spec, new).await?;
+            outcome = past_refusals(
+                outcome,
+                self.save_spec(namespace, &name, spec, new).await.map(drop),
+            )?;
         }
         for unwanted in present {
-            self.delete(&unwanted).await?;
+            outcome = past_refusals(outcome, self.delete(&unwanted).await)?;
         }
-        Ok(())
+        outcome
+    }
+}
+
+/// Keeps the first refusal for later. A server that does not answer ends the work at once.
+fn past_refusals(so_far: Result<()>, next: Result<()>) -> Result<Result<()>> {
+    match next {
+        Err(error) if error.downcast_ref().and_then(api::status_code).is_none() => Err(error),
+        next => Ok(so_far.and(next)),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use tombolo_api::{Family, names::DEVICE_PREFIX};
+use tombolo_api::names::DEVICE_PREFIX;
 
 use crate::{iptables::Backend, program};
 
@@ -33,9 +33,7 @@ pub async fn firewall_obstacles() -> Result<Vec<String>> {
         }
     }
     for backend in [Backend::Nft, Backend::Legacy] {
-        for (_, iptables) in
-            backend.in_use().await?.into_iter().filter(|(family, _)| *family == Family::V4)
-        {
+        for (_, iptables) in backend.in_use().await? {
             for chain in ["INPUT", "FORWARD", "OUTPUT"] {
                 let rules = program::run(&iptables, &["-w", "5", "-S", chain], "").await?;
                 obstacles.extend(

@@ -30,6 +30,12 @@ pub enum Trial {
         to: Ipv4Addr,
         size: u16,
     },
+    /// A TCP SYN that goes likewise, to a port where nothing listens. The reset counts as the answer.
+    Syn {
+        from: Ipv4Addr,
+        via: Ipv4Addr,
+        to: Ipv4Addr,
+    },
     /// A probe of `size` bytes into one lane, for the gateway at its far end to answer.
     Lane {
         from: Ipv4Addr,
@@ -127,6 +133,7 @@ pub async fn answer(request: &str) -> Result<String> {
 async fn perform(trial: Trial) -> Result<Outcome> {
     match trial {
         Trial::Ping { from, via, to, size } => ping::icmp(from, via, to, size).await,
+        Trial::Syn { from, via, to } => ping::syn(from, via, to).await,
         Trial::Lane { from, device, to, size } => ping::lane(from, &device, to, size).await,
         Trial::Connect { to } => {
             Ok(within(PATIENCE, async { Ok(TcpStream::connect(to).await.map(|_| Vec::new())?) })

@@ -19,38 +19,60 @@ use crate::{NO_ANSWER, Outcome};
 const SENDS: usize = 5;
 const PAUSE: Duration = Duration::from_millis(300);
 
-pub async fn icmp(from: Ipv4Addr, via: Ipv4Addr, to: Ipv4Addr, size: u16) -> Result<Outcome> {
-    static PINGS: AtomicU16 = AtomicU16::new(0);
-    let id = (std::process::id() as u16).rotate_left(10) ^ PINGS.fetch_add(1, Ordering::Relaxed);
-    let socket = Socket::new(Domain::IPV4, Type::RAW.nonblocking(), Some(Protocol::ICMPV4))
-        .context("cannot open a raw socket")?;
-    // With our own header, the kernel takes the address that is sent to for the next hop.
-    socket.set_header_included_v4(true)?;
-    let socket = UdpSocket::from_std(socket.into())?;
-    // So that it gets only its own replies. Without a route to `to`, it gets all.
-    let bound = socket2::SockRef::from(&socket).bind(&SocketAddr::from((from, 0)).into());
-    if bound.is_ok() {
-        let _ = socket.connect((to, 0)).await;
-    }
+/// No service has been assigned it.
+const CLOSED_PORT: u16 = 4;
 
+pub async fn icmp(from: Ipv4Addr, via: Ipv4Addr, to: Ipv4Addr, size: u16) -> Result<Outcome> {
+    let id = next_id();
     let builder = PacketBuilder::ipv4(from.octets(), to.octets(), 64).icmpv4_echo_request(id, 0);
     let (padding, mut request) =
         (vec![0; usize::from(size).saturating_sub(builder.size(0))], Vec::new());
     builder.write(&mut request, &padding)?;
-    let is_reply = |bytes: &[u8]| match SlicedPacket::from_ip(bytes).map(|packet| packet.transport)
-    {
-        Ok(Some(TransportSlice::Icmpv4(icmp))) => {
-            matches!(icmp.icmp_type(), Icmpv4Type::EchoReply(echo) if echo.id == id)
-        }
-        _ => false,
+    let is_reply = |reply: TransportSlice| matches!(reply, TransportSlice::Icmpv4(icmp) if matches!(icmp.icmp_type(), Icmpv4Type::EchoReply(echo) if echo.id == id));
+    exchange(Protocol::ICMPV4, [from, via, to], &request, is_reply).await
+}
+
+pub async fn syn(from: Ipv4Addr, via: Ipv4Addr, to: Ipv4Addr) -> Result<Outcome> {
+    let (port, mut request) = (next_id() | 0xf000, Vec::new());
+    PacketBuilder::ipv4(from.octets(), to.octets(), 64)
+        .tcp(port, CLOSED_PORT, 1, 1024)
+        .syn()
+        .write(&mut request, &[])?;
+    let is_reply = |reply: TransportSlice| matches!(reply, TransportSlice::Tcp(tcp) if (tcp.source_port(), tcp.destination_port()) == (CLOSED_PORT, port));
+    exchange(Protocol::TCP, [from, via, to], &request, is_reply).await
+}
+
+fn next_id() -> u16 {
+    static SENT: AtomicU16 = AtomicU16::new(0);
+    (std::process::id() as u16)
+        .wrapping_mul(1021)
+        .wrapping_add(SENT.fetch_add(1, Ordering::Relaxed))
+}
+
+async fn exchange(
+    protocol: Protocol,
+    [from, via, to]: [Ipv4Addr; 3],
+    request: &[u8],
+    is_reply: impl Fn(TransportSlice) -> bool,
+) -> Result<Outcome> {
+    let socket = Socket::new(Domain::IPV4, Type::RAW.nonblocking(), Some(protocol))
+        .context("cannot open a raw socket")?;
+    // With our own header, the kernel takes the address that is sent to for the next hop.
+    socket.set_header_included_v4(true)?;
+    // So that it gets only its own replies. Without a route to `to`, it gets all.
+    let _ = socket
+        .bind(&SocketAddr::from((from, 0)).into())
+        .and_then(|()| socket.connect(&SocketAddr::from((to, 0)).into()));
+    let (socket, mut buffer) = (UdpSocket::from_std(socket.into())?, vec![0; request.len() + 64]);
+    let is_answer = |bytes: &[u8]| {
+        SlicedPacket::from_ip(bytes).ok().and_then(|packet| packet.transport).is_some_and(&is_reply)
     };
-    let mut buffer = vec![0; request.len()];
     for _ in 0..SENDS {
-        if let Err(error) = socket.send_to(&request, (via, 0)).await {
-            return Ok(Outcome::failed(error));
-        }
+        // It may fail with the ICMP error that the last one drew.
+        let _ = socket.send_to(request, (via, 0)).await;
         let replied = async {
-            while !socket.recv(&mut buffer).await.is_ok_and(|length| is_reply(&buffer[..length])) {}
+            while !socket.recv(&mut buffer).await.is_ok_and(|length| is_answer(&buffer[..length])) {
+            }
         };
         if timeout(PAUSE, replied).await.is_ok() {
             return Ok(Outcome::Passed(Vec::new()));

@@ -57,7 +57,7 @@ pub struct Admission {
     pub peer: PeerClusterSpec,
     pub routed: Verdict,
     pub ranges: Verdict,
-    /// Why a gateway is set aside, if one is.
+    /// What is wrong with its gateways, if anything.
     pub gateways: Option<Verdict>,
 }
 
@@ -76,6 +76,17 @@ pub fn admit(
     let mut claims = Claims::of_local(local);
     let in_use = || members.iter().filter_map(|&member| Some((member, held(member)?)));
     in_use().for_each(|(member, held)| pods::keep(local, member, held, &mut claims));
+    // Where this cluster refuses aliases, a service range must yield, or it would block a join.
+    for (member, held) in in_use().filter(|_| local.overlaps == Overlaps::Alias) {
+        let advertised = Range::common(&held.service_ranges, &member.advertisement.service_ranges);
+        for range in advertised
+            .into_iter()
+            .filter(|range| local.check_allowed(&member.name, "service", *range).is_ok())
+        {
+            // A collision is met again below, and reported there.
+            let _ = claims.take(&member.name, Use::Services, range);
+        }
+    }
     members.iter().for_each(|member| claims.reserve(member));
     in_use().for_each(|(member, _)| claims.protect_gateways(member));
     let mut refusals = BTreeMap::new();
@@ -91,7 +102,7 @@ pub fn admit(
         }
     }
     let unrouted_services = admit_services(local, &members, before, &mut claims);
-    let keys = gateways::key_holders(before);
+    let keys = gateways::key_holders(&members);
     let admission = |member: &&Member| {
         let (refusal, note) = (refusals.get(&member.name), unrouted_services.get(&member.name));
         let mut admission = conclude(local, member, (&claims, &keys), refusal, note);

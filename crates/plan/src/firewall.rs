@@ -10,6 +10,9 @@ use tombolo_api::{Family, Range, text};
 pub(crate) use self::{agent::agent, gateway::gateway};
 use crate::NodeInputs;
 
+/// The header of our VXLAN packets. Another member chooses addresses and ports, so a rule on those must match this too.
+const IS_VXLAN: &str = "@th,64,64 0x0800000000000100";
+
 pub(crate) fn set(elements: impl IntoIterator<Item = impl Display>) -> String {
     format!("{{ {} }}", text::list(elements))
 }

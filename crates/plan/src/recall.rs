@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tombolo_api::{
     Family, Range,
     broker::{AdvertisementSpec, MembershipSpec, Presence, View},
-    condition::Verdict,
+    condition::{Verdict, reason},
     local::PeerClusterSpec,
     names,
 };
@@ -158,7 +158,7 @@ fn forgotten(name: &str, presence: Presence, own_name: &str) -> Verdict {
         "the broker has forgotten {name}, whose traffic goes on. On the broker, {first}invite {name} and \
          join it again. Or run `tombolo revoke {name}`"
     );
-    Verdict::bad("Forgotten", message)
+    Verdict::bad(reason::FORGOTTEN, message)
 }
 
 #[cfg(test)]

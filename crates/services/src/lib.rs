@@ -73,11 +73,13 @@ pub struct Broker {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
     pub name: String,
-    /// Its pod ranges, and where each is seen from here.
+    /// Its pod ranges, and where each is seen from here, in order.
     pub pods: Vec<Alias>,
     pub reachable: bool,
     /// The broker has lost what this member told it.
     pub is_forgotten: bool,
+    /// It has lost all of it. Unlike an older record, that is nothing that the member can feign.
+    pub is_missing: bool,
 }
 
 /// Conditions for the LocalCluster.

@@ -6,12 +6,13 @@ use tombolo_api::{
     condition::{SERVICES_ACCEPTED, Verdict},
     text,
 };
-use tombolo_daemon::lock;
+use tombolo_daemon::{Wakeup, lock};
 
 use crate::Board;
 
 pub struct SetAside {
     board: Board,
+    changed: Wakeup,
     /// By subject: a service's key, a member's name, or a dot for what cannot be read.
     notes: Mutex<BTreeMap<String, Vec<String>>>,
 }
@@ -19,8 +20,8 @@ pub struct SetAside {
 const MOST_SUBJECTS: usize = 100;
 
 impl SetAside {
-    pub fn new(board: Board) -> Self {
-        Self { board, notes: Mutex::default() }
+    pub fn new(board: Board, changed: &Wakeup) -> Self {
+        Self { board, changed: changed.clone(), notes: Mutex::default() }
     }
 
     pub fn retain(&self, is_wanted: impl Fn(&str) -> bool) {
@@ -35,7 +36,9 @@ impl SetAside {
         if notes.get(subject).map_or(&[][..], Vec::as_slice) == new {
             return;
         }
-        notes.remove(subject);
+        if notes.remove(subject).is_some() || notes.len() < MOST_SUBJECTS {
+            self.changed.notify_one();
+        }
         if !new.is_empty() && notes.len() < MOST_SUBJECTS {
             notes.insert(subject.to_owned(), new);
         }

@@ -52,8 +52,13 @@ mod tests {
     fn the_oldest_view_stands_until_ten_seconds_after_the_broker_knows_the_member_again() {
         let (mut settling, start) = (Settling::new(), Instant::now());
         let mut at = |second, replaced, is_forgotten| {
-            let west =
-                Peer { name: "west".into(), pods: Vec::new(), reachable: true, is_forgotten };
+            let west = Peer {
+                name: "west".into(),
+                pods: Vec::new(),
+                reachable: true,
+                is_missing: false,
+                is_forgotten,
+            };
             let now = start + Duration::from_secs(second);
             settling.update(replaced, &[("west".into(), west)].into(), now).into_values().next()
         };

@@ -7,8 +7,9 @@ use std::{
 
 use kube::ResourceExt;
 use tombolo_api::{
-    Family,
+    Alias, Family,
     condition::Verdict,
+    limits,
     mcs::{SOURCE_CLUSTER_LABEL, ServiceExport},
 };
 
@@ -70,12 +71,12 @@ impl View {
             let slices = shared.slices.group(&group).into_iter();
             let own_slices = slices
                 .filter(|s| peer.reachable && s.metadata.namespace.as_ref() == Some(namespace));
-            let slices = own_slices.map(|slice| {
+            let slices = own_slices.take(limits::SLICES + 1).map(|slice| {
                 let mut spec = slice.spec.clone();
                 // Nothing else is routed there, and a member must not steer traffic elsewhere.
                 let family = spec.address_type;
                 spec.endpoints.retain_mut(|endpoint| {
-                    let seen = peer.pods.iter().find_map(|range| range.of(endpoint.address));
+                    let seen = Alias::look_up(&peer.pods, endpoint.address);
                     seen.inspect(|seen| endpoint.address = *seen)
                         .is_some_and(|seen| Family::of(seen) == family)
                 });
@@ -109,6 +110,16 @@ impl View {
             return Some("its ServiceImport here is someone else's".into());
         }
         self.context.settings.import.scope.check("import", key.namespace).err()
+    }
+
+    /// How many members export more services than are imported from one.
+    pub fn crowded_members(&self) -> usize {
+        let is_crowded = |namespace: &&String| {
+            self.remote.iter().any(|remote| {
+                remote.services.count_in(namespace) > self.context.settings.import.max_per_member
+            })
+        };
+        self.context.peers.keys().filter(is_crowded).count()
     }
 
     pub fn note_unreadable(&self) {
@@ -151,7 +162,7 @@ impl View {
     fn is_orphaned(&self, group: &str) -> bool {
         let peers = self.context.peers.iter();
         let mut unknown = peers
-            .filter(|(namespace, peer)| peer.is_forgotten && !self.former.contains_key(*namespace));
+            .filter(|(namespace, peer)| peer.is_missing && !self.former.contains_key(*namespace));
         unknown.any(|(_, peer)| {
             let slices = self.local.slices.group(group);
             peer.reachable

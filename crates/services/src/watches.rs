@@ -50,12 +50,12 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, bo
     let local = Arc::new(Local::watch(&client, &queues, &wakeup));
     let current: Mutex<Option<View>> = Mutex::default();
     let view = || lock(&current).clone();
-    let ([exports, imports], set_aside) = (&queues, Arc::new(SetAside::new(board)));
+    let ([exports, imports], set_aside) = (&queues, Arc::new(SetAside::new(board, &wakeup)));
     let reports = &exporter::Reports::default();
 
     let follow = async {
         let (mut newest, mut namespaces) = (None::<Arc<Remote>>, BTreeSet::new());
-        let mut settling = Settling::new();
+        let (mut settling, mut crowded) = (Settling::new(), 0);
         loop {
             let context = contexts.borrow_and_update().clone();
             let watching = newest.as_ref().filter(|remote| !remote.is_frozen());
@@ -85,11 +85,14 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, bo
                     set_aside: set_aside.clone(),
                 };
                 now.note_unreadable();
-                let everything = before.is_none_or(|old| {
-                    is_replaced
-                        || old.context != now.context
-                        || old.former.len() != now.former.len()
-                });
+                let has_room_again =
+                    std::mem::replace(&mut crowded, now.crowded_members()) > crowded;
+                let everything = has_room_again
+                    || before.is_none_or(|old| {
+                        is_replaced
+                            || old.context != now.context
+                            || old.former.len() != now.former.len()
+                    });
                 let old_namespaces = std::mem::replace(&mut namespaces, local.namespace_names());
                 let is_new = |key: Key| {
                     namespaces.contains(key.namespace) && !old_namespaces.contains(key.namespace)

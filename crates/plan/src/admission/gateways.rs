@@ -2,25 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tombolo_api::{SLOTS, broker::Gateway, condition::Verdict, local::PeerClusterSpec, text};
+use tombolo_api::{SLOTS, broker::Gateway, condition::Verdict, names::STATE_DIR, text};
 
 use super::{Claims, Member};
 
-/// The members that each public key was last accepted from.
-pub(super) type KeyHolders<'a> = BTreeMap<&'a str, Vec<&'a str>>;
+/// The members that advertise each public key.
+pub(super) type KeyHolders<'a> = BTreeMap<&'a str, BTreeSet<&'a str>>;
 
-pub(super) fn key_holders(peers: &BTreeMap<String, PeerClusterSpec>) -> KeyHolders<'_> {
+pub(super) fn key_holders<'a>(members: &[&'a Member]) -> KeyHolders<'a> {
     let mut holders = KeyHolders::new();
-    for (name, peer) in peers {
-        let lanes = peer.gateways.iter().flat_map(|gateway| &gateway.lanes);
-        lanes
-            .filter(|lane| !lane.public_key.is_empty())
-            .for_each(|lane| holders.entry(&lane.public_key).or_default().push(name));
+    for member in members {
+        let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
+        for lane in lanes.filter(|lane| !lane.public_key.is_empty()) {
+            holders.entry(&lane.public_key).or_default().insert(&member.name);
+        }
     }
     holders
 }
 
-/// Also says why any other is set aside.
+/// Also says what is wrong with any.
 pub(super) fn usable(
     member: &Member,
     claims: &Claims,
@@ -28,7 +28,7 @@ pub(super) fn usable(
 ) -> (Vec<Gateway>, Option<Verdict>) {
     let (mut usable, mut faults) = (Vec::new(), Vec::new());
     for gateway in &member.advertisement.gateways {
-        match check(gateway, member, &usable, keys) {
+        match check(gateway, member, &usable) {
             Ok(()) => usable.push(gateway.clone()),
             Err(why) => faults.push(format!("the one in slot {} {why}", gateway.slot)),
         }
@@ -38,26 +38,34 @@ pub(super) fn usable(
         lane.candidates
             .retain(|candidate| candidate.port != 0 && claims.is_underlay(candidate.address));
     }
-    let message = || {
-        format!(
-            "gateways of {} are set aside: {}. Run `tombolo status` there, or revoke it",
-            member.name,
-            text::list(&faults)
-        )
+    let name = &member.name;
+    // Nothing here tells whose it is. Only its owner can finish a handshake, and the gateway goes by that.
+    let holders = usable
+        .iter()
+        .flat_map(|gateway| &gateway.lanes)
+        .filter_map(|lane| keys.get(lane.public_key.as_str()));
+    let verdict = match holders.filter(|holders| holders.len() > 1).min() {
+        _ if !faults.is_empty() => Some((
+            "InvalidGateway",
+            format!(
+                "gateways of {name} are set aside: {}. Run `tombolo status` there, or revoke it",
+                text::list(&faults)
+            ),
+        )),
+        Some(holders) => Some((
+            "SharedKey",
+            format!(
+                "{} offer the same key. Only its owner's tunnels come up: revoke the other, or empty its node's {STATE_DIR} if that was cloned",
+                text::list(holders)
+            ),
+        )),
+        None => None,
     };
-    (usable, (!faults.is_empty()).then(|| Verdict::bad("InvalidGateway", message())))
+    (usable, verdict.map(|(reason, message)| Verdict::bad(reason, message)))
 }
 
-/// A copy of a key can only come after it. Where both are new here, the gateway lets the handshake decide.
-fn check(
-    gateway: &Gateway,
-    member: &Member,
-    earlier: &[Gateway],
-    keys: &KeyHolders,
-) -> Result<(), String> {
+fn check(gateway: &Gateway, member: &Member, earlier: &[Gateway]) -> Result<(), String> {
     let addresses = BTreeSet::from_iter(&gateway.transit_addresses);
-    let holders = gateway.lanes.iter().filter_map(|lane| keys.get(lane.public_key.as_str()));
-    let owner = holders.filter(|holders| !holders.contains(&member.name.as_str())).flatten().next();
     if gateway.slot >= SLOTS || earlier.iter().any(|other| other.slot == gateway.slot) {
         Err("has no slot of its own".into())
     } else if !(1..=253).contains(&gateway.node.len())
@@ -74,8 +82,6 @@ fn check(
         .any(|address| addresses.contains(address))
     {
         Err("has another's transit address".into())
-    } else if let Some(owner) = owner {
-        Err(format!("has a key of {owner}"))
     } else {
         Ok(())
     }

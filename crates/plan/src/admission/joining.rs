@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use tombolo_api::{Range, condition::Verdict, text};
+use tombolo_api::{Range, condition::Verdict, settings::Overlaps, text};
 
 use super::{Claims, Local, Member, OVERLAP, Use, admit, pods};
 
-/// Why this cluster must not join, if any member would refuse it or be refused by it.
+/// Why this cluster must not join, by its own ranges and settings. What another member chooses to
+/// publish or to refuse costs only the way between the two.
 pub fn check_joining(local: &Local, members: &[Member]) -> Result<(), Verdict> {
     let (name, ours) = (&local.member, Claims::of_local(local));
     let check = |purpose, ranges: &[Range], cure: &str| {
@@ -31,8 +32,13 @@ pub fn check_joining(local: &Local, members: &[Member]) -> Result<(), Verdict> {
         "Correct --pod-cidr and --service-cidr (the values podCIDRs and serviceCIDRs)",
     )?;
     for member in members {
-        let theirs = pods::take(local, member, &mut Claims::of_local(local)).err();
-        let ours = || pods::refusal(local, member, &obstacle_at(member, local)?);
+        let mut member = member.clone();
+        member.advertisement.overlaps = Overlaps::Alias;
+        if pods::take(local, &member, &mut Claims::of_local(&Local::default())).is_err() {
+            continue;
+        }
+        let theirs = pods::take(local, &member, &mut Claims::of_local(local)).err();
+        let ours = || pods::refusal(local, &member, &obstacle_at(&member, local)?);
         if let Some(refusal) = theirs.or_else(ours) {
             return Err(Verdict::bad(OVERLAP, refusal));
         }
@@ -48,6 +54,9 @@ pub fn aliases_needed(local: &Local, members: &[Member]) -> Vec<String> {
     };
     let ours = members.iter().filter_map(|member| {
         let obstacle = obstacle_at(member, local)?;
+        if let Some(refusal) = pods::refusal(local, member, &obstacle) {
+            return Some(format!("no traffic will pass to {}: {refusal}", member.name));
+        }
         Some(format!(
             "{} will see this cluster's pods in {}: {obstacle}",
             member.name,

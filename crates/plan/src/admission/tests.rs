@@ -296,19 +296,25 @@ fn neither_a_range_nor_a_gateways_address_takes_what_is_set_apart_for_a_newcomer
 }
 
 #[test]
-fn a_gateway_with_anothers_key_or_a_name_that_is_code_is_set_aside() {
-    let west = member("west", 3, "10.3.0.0/16", "");
-    let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
-    let mut evil = member("evil", 2, "10.2.0.0/16", "");
+fn a_copied_key_is_reported_and_a_name_that_is_code_set_aside() {
+    let (west, mut evil) =
+        (member("west", 3, "10.3.0.0/16", ""), member("evil", 2, "10.2.0.0/16", ""));
     evil.advertisement.gateways =
-        Vec::from_iter((0..3).map(|slot| remote_gateway("evil", 2, slot)));
+        Vec::from_iter((0..2).map(|slot| remote_gateway("evil", 2, slot)));
     evil.advertisement.gateways[0].lanes[1].public_key = "west-0-1".into();
     evil.advertisement.gateways[1].node = "a\"; flush ruleset".into();
-    let admitted = admit(&east(), &[evil, west], &before);
-    assert_eq!(admitted["west"].peer, before["west"]);
+    let admitted = admit(&east(), &[evil, west.clone()], &BTreeMap::new());
     assert_eq!(
-        Vec::from_iter(admitted["evil"].peer.gateways.iter().map(|gateway| gateway.slot)),
-        [2]
+        (&admitted["west"].peer.gateways, admitted["evil"].peer.gateways.len()),
+        (&west.advertisement.gateways, 1)
+    );
+    assert!(
+        admitted["west"]
+            .gateways
+            .as_ref()
+            .unwrap()
+            .message
+            .starts_with("evil, west offer the same key")
     );
     assert!(
         admitted["evil"]
@@ -316,8 +322,30 @@ fn a_gateway_with_anothers_key_or_a_name_that_is_code_is_set_aside() {
             .as_ref()
             .unwrap()
             .message
-            .contains("slot 0 has a key of west, the one in slot 1 has a name")
+            .contains("the one in slot 1 has a name")
     );
+}
+
+#[test]
+fn a_service_range_in_use_yields_to_no_later_pod_range_or_gateway() {
+    let west = member("west", 3, "10.3.0.0/16", "10.96.0.0/16");
+    let before = peers(admit(&east(), std::slice::from_ref(&west), &BTreeMap::new()));
+    let mut late = member("late", 2, "10.96.4.0/24", "");
+    late.advertisement.gateways[0].lanes[0].candidates[0].address = ip("10.96.0.9");
+    let after = peers(admit(&east(), &[late, west], &before));
+    assert_eq!(
+        (&after["west"], seen(&after["late"], "10.96.4.1")),
+        (&before["west"], "248.2.4.1".into())
+    );
+}
+
+#[test]
+fn no_member_can_keep_a_newcomer_out() {
+    let mut evil = member("evil", 2, "10.0.0.0/8", "");
+    evil.advertisement.overlaps = Overlaps::Refuse;
+    evil.advertisement.gateways[0].lanes[0].candidates[0].address = ip("252.2.0.9");
+    assert_eq!(check_joining(&east(), &[evil]), Ok(()));
+    assert_eq!(check_joining(&refusing(), &[member("evil", 2, "0.0.0.0/0", "")]), Ok(()));
 }
 
 fn any_range() -> impl Strategy<Value = String> {

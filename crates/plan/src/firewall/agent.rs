@@ -8,7 +8,7 @@ use tombolo_api::{
     settings::Cable,
 };
 
-use super::{for_families, header, lines, own_addresses, set, unless_forged};
+use super::{IS_VXLAN, for_families, header, lines, own_addresses, set, unless_forged};
 use crate::{NodeInputs, relay, transit};
 
 pub(crate) fn agent(inputs: &NodeInputs) -> String {
@@ -128,9 +128,9 @@ chain forward {{
 
 /// Once the CNI has masqueraded a pod's packet, it looks like the node's own. So it must not leave.
 fn not_from_pods(inputs: &NodeInputs, hosts: Vec<Range>) -> String {
-    let drop = |ranges: Vec<Range>, ports: BTreeSet<u16>| {
+    let drop = |ranges: Vec<Range>, ports: BTreeSet<u16>, payload: &str| {
         for_families(ranges, |_, ip, ranges| {
-            format!("udp dport {} {ip} daddr {ranges} drop", set(&ports))
+            format!("udp dport {} {ip} daddr {ranges} {payload} drop", set(&ports))
         })
     };
     let transit = inputs
@@ -149,9 +149,9 @@ fn not_from_pods(inputs: &NodeInputs, hosts: Vec<Range>) -> String {
         .map(|end| (Range::from(end.address), end.port))
         .unzip();
     lines([
-        drop(hosts, [inputs.cluster.network.ports.nodes].into()),
-        drop(Family::V4.among(transit), [GATEWAY_PROBE_PORT, AGENT_PROBE_PORT].into()),
-        drop(addresses, ports),
+        drop(hosts, [inputs.cluster.network.ports.nodes].into(), ""),
+        drop(Family::V4.among(transit), [GATEWAY_PROBE_PORT, AGENT_PROBE_PORT].into(), ""),
+        drop(addresses, ports, IS_VXLAN),
     ])
 }
 

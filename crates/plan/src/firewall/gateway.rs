@@ -9,7 +9,7 @@ use tombolo_api::{
 };
 use tombolo_probe::Knock;
 
-use super::{for_families, header, lines, own_addresses, set, unless_forged};
+use super::{IS_VXLAN, for_families, header, lines, own_addresses, set, unless_forged};
 use crate::{
     NodeInputs,
     gateway::{Lane, LaneFacts, RECEIVED_SET, SENT_SETS},
@@ -139,7 +139,7 @@ chain cable-in {{
 }}
 chain cable-out {{
     type filter hook output priority raw
-    udp dport {ports} notrack
+    udp dport {ports} {IS_VXLAN} notrack
 }}
 chain cable-count {{
     type filter hook postrouting priority filter

@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tombolo_lab::Run;
-use tombolo_scenarios::{contains, equal, eventually, flows::Flows, kernel, refused, stage};
+use tombolo_scenarios::{
+    contains, equal, eventually, flows::Flows, kernel, losses, refused, stage,
+};
 
 use crate::{
     exports::{PAIR, tcp, without_affinity},
@@ -13,17 +15,17 @@ use crate::{
 };
 
 scenarios![
-    a_member_takes_no_range_key_or_name_that_is_not_its_own,
-    a_copied_key_gains_nothing_even_where_the_reader_cannot_tell_who_had_it_first,
+    a_member_takes_no_range_or_name_that_is_not_its_own,
+    a_copied_key_gains_nothing_and_costs_its_owner_nothing,
     a_bad_export_is_set_aside_and_a_cluster_limits_what_it_exports_and_imports,
 ];
 
-fn a_member_takes_no_range_key_or_name_that_is_not_its_own(world: &World) -> Result<()> {
+fn a_member_takes_no_range_or_name_that_is_not_its_own(world: &World) -> Result<()> {
     let (east, west) = world.pair(WIREGUARD)?;
     let (mallory, flows, gateway) =
         (Mallory::invite(world)?, Flows::start(&east, &west)?, world.cluster("east").node(1));
     let routed = |expected: &str| {
-        world.status_says("east", &format!("\nmallory Routed {expected} "))?;
+        world.status_says("east", &format!("\nmallory Unreachable {expected} "))?;
         eventually("the route", || {
             contains(
                 &kernel::state(&gateway)?,
@@ -38,6 +40,7 @@ fn a_member_takes_no_range_key_or_name_that_is_not_its_own(world: &World) -> Res
         "127.0.0.0/24",
         "169.254.169.0/24",
         "10.2.0.0/23",
+        "10.102.0.0/16",
         "172.18.1.12/30",
         "172.18.1.10/32",
         "172.18.4.10/32",
@@ -50,20 +53,15 @@ fn a_member_takes_no_range_key_or_name_that_is_not_its_own(world: &World) -> Res
     upgrade("--set allowedCIDRs={10.0.0.0/8,192.0.2.0/24}")?;
     let _narrowed = stage::until_dropped(|| upgrade(""));
     mallory.advertise(json!({ "serviceRanges": ["192.0.2.0/24"] }))?;
-    world
-        .status_says("west", &format!("\nmallory Routed {} 192.0.2.0/24 ", mallory.alias_block))?;
+    world.status_says(
+        "west",
+        &format!("\nmallory Unreachable {} 192.0.2.0/24 ", mallory.alias_block),
+    )?;
 
-    let wests = world.json("hub", "-n tombolo-member-west get advertisement west")?["spec"].take();
     mallory.publish(
         "Advertisement",
         "west",
         json!({ "podRanges": ["10.77.0.0/16"], "revision": i64::MAX }),
-    )?;
-    let key = wests["gateways"][0]["lanes"][0]["publicKey"].as_str().unwrap_or_default();
-    mallory.advertise(json!({ "gateways": [mallory.gateway("copy", key)] }))?;
-    world.status_says(
-        "east",
-        "! gateways of mallory are set aside: the one in slot 0 has a key of west",
     )?;
     mallory.advertise(
         json!({ "gateways": [mallory.gateway("\u{1b}[2J\"; flush ruleset; $(reboot)", "")] }),
@@ -78,6 +76,8 @@ fn a_member_takes_no_range_key_or_name_that_is_not_its_own(world: &World) -> Res
     unreadable["transitAddresses"] = json!(["\u{1b}[2J"]);
     mallory.advertise(json!({ "gateways": [unreadable] }))?;
     world.status_says("east", "! mallory's advertisement is set aside")?;
+    contains(&world.status("hub")?, "\nwest Joined ")?;
+    world.invite("mallory --replace --yes")?;
     let status = world.status("east")?;
     ensure!(
         !status.contains('\u{1b}') && status.contains("\nwest Routed 10.2.0.0/23, "),
@@ -86,9 +86,7 @@ fn a_member_takes_no_range_key_or_name_that_is_not_its_own(world: &World) -> Res
     flows.lost_nothing()
 }
 
-fn a_copied_key_gains_nothing_even_where_the_reader_cannot_tell_who_had_it_first(
-    world: &World,
-) -> Result<()> {
+fn a_copied_key_gains_nothing_and_costs_its_owner_nothing(world: &World) -> Result<()> {
     let (east, west) = world.pair(WIREGUARD)?;
     let mallory = Mallory::invite(world)?;
     let wests = world.json("hub", "-n tombolo-member-west get advertisement west")?["spec"].take();
@@ -96,28 +94,19 @@ fn a_copied_key_gains_nothing_even_where_the_reader_cannot_tell_who_had_it_first
     (0..2).for_each(|lane| {
         copy["lanes"][lane]["publicKey"] = wests["gateways"][0]["lanes"][lane]["publicKey"].clone()
     });
-    mallory.advertise(json!({ "gateways": [copy] }))?;
-    world.status_says("east", "has a key of west")?;
-
-    // As after a fresh install, east learns of both at once.
-    let replicas = |count: u8| {
-        world.kubectl(
-            "east",
-            &format!("-n tombolo-system scale deployment tombolo-controller --replicas {count}"),
-        )
-    };
-    replicas(0)?;
-    world.kubectl(
-        "east",
-        "-n tombolo-system wait --for=delete pods -l app.kubernetes.io/component=controller",
-    )?;
-    world.kubectl("east", "-n tombolo-system delete peerclusters --all")?;
-    replicas(2)?;
-    world.status_says("east", "\neast-1 mallory/copy Connecting ")?;
+    // The second gateway's copy is another spelling of the same key.
+    copy["lanes"][1]["publicKey"] =
+        copy["lanes"][1]["publicKey"].as_str().map(|key| key.trim_end_matches('=')).into();
     world.all_paths_in_use(&east, &west)?;
     let flows = Flows::start(&east, &west)?;
-    // Longer than her lane takes to try its next address.
-    flows.carry(800)?;
+    mallory.advertise(json!({ "gateways": [copy] }))?;
+    world.status_says("east", "! mallory, west offer the same key")?;
+    world.status_says("east", "\neast-1 mallory/copy Connecting ")?;
+    flows.carry(200)?;
+    flows.lost_nothing()?;
+    // A new process meets both claims at once.
+    losses::replace_pods(world.cluster("east"), 1)?;
+    world.all_paths_in_use(&east, &west)?;
     flows.lost_nothing()
 }
 

@@ -163,7 +163,18 @@ fn revoking_ends_the_credential_the_tunnels_and_the_services(world: &World) -> R
     invitation.kubectl_with(world, &token, READ)?.run()?;
 
     world.tombolo("hub", "revoke north --yes")?;
-    ensure!(invitation.kubectl_with(world, &token, READ)?.run().is_err(), "the credential works");
+    for words in [
+        READ,
+        "delete --raw /apis/tombolo.dev/v1alpha1/namespaces/tombolo-member-north/sharedslices",
+    ] {
+        let refusal = invitation
+            .kubectl_with(world, &token, words)?
+            .run()
+            .err()
+            .context("the credential works")?
+            .to_string();
+        ensure!(refusal.contains("Forbidden") || refusal.contains("logged in"), refusal);
+    }
     service.is_gone()?;
     for node in world.cluster("east").nodes() {
         eventually("its routes and keys to go", || {

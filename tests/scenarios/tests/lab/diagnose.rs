@@ -101,7 +101,7 @@ const FAULTS: &[Fault] = &[
                 world,
                 3,
                 "forward",
-                "policy drop; ip saddr 10.1.0.0/16 accept; ip saddr 172.18.1.0/24 accept",
+                "policy drop; ip protocol icmp accept; ip saddr 10.1.0.0/16 accept; ip saddr 172.18.1.0/24 accept",
             )
         },
         words: "",
