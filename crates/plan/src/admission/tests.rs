@@ -102,7 +102,7 @@ fn a_pod_range_that_would_harm_local_traffic_gets_an_alias_or_is_refused_whole()
 }
 
 #[test]
-fn joining_says_who_needs_an_alias_and_is_refused_if_either_side_refuses_one() {
+fn joining_says_who_needs_an_alias_and_is_refused_if_this_side_refuses_one() {
     let refusal = |local: &Local, pods, services| {
         check_joining(local, &[member("west", 2, pods, services)]).unwrap_err().message
     };
@@ -118,7 +118,8 @@ fn joining_says_who_needs_an_alias_and_is_refused_if_either_side_refuses_one() {
         ]
     );
     west[0].advertisement.overlaps = Overlaps::Refuse;
-    assert!(check_joining(&east(), &west).unwrap_err().message.contains("which west refuses"));
+    assert_eq!(check_joining(&east(), &west), Ok(()), "no member can bar others from the set");
+    assert!(aliases_needed(&east(), &west)[0].starts_with("no traffic will pass to west: "));
     let in_own_block = Local { node_addresses: vec![ip("248.1.0.9")], ..east() };
     assert!(refusal(&in_own_block, "10.2.0.0/16", "").contains("invite east --alias"));
     let in_their_block = Local { node_addresses: vec![ip("248.2.0.9")], ..east() };

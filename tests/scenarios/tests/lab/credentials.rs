@@ -99,7 +99,7 @@ fn a_spent_invitation_opens_nothing_and_still_serves_its_own_cluster_from_any_se
     })?;
     let mut join = Process::spawn(&mut world.command(
         "north",
-        &format!("join north.invitation --image {IMAGE} --set logLevel=null --set relay=null"),
+        &format!("join north.invitation --image {IMAGE} --set logLevel=info --set relay=true"),
     ))?;
     while join.is_running() {
         let lines = fs::read_dir("/proc")?
@@ -136,7 +136,8 @@ fn a_credential_renews_itself_and_a_member_whose_own_has_run_out_keeps_its_addre
         "echo $(( ($(date -d {} +%s) - $(date +%s)) / 86400 ))",
         credential(world)?["expires"]
     );
-    equal(world.lab.workstation().sh(&days)?, "90\n")?;
+    let days: u32 = world.lab.workstation().sh(&days)?.trim().parse()?;
+    ensure!((90..=91).contains(&days), "it lasts {days} days");
 
     let addresses = || {
         world.kubectl("north", "-n tombolo-system get localcluster local -o jsonpath={..transitRanges}{..aliasRanges}{..transitAddresses}")

@@ -223,7 +223,10 @@ fn services_and_dns_give_the_address_that_the_asking_cluster_sees(world: &World)
 fn the_commands_follow_an_alias_and_say_that_karmada_cannot(world: &World) -> Result<()> {
     let server = world.worker_pod("beta")?;
     let alias = seen("alpha", "beta", server.ip());
-    contains(&world.tombolo("alpha", "get pods web-3 -c beta")?, &format!("   {alias}, fd74:"))?;
+    contains(
+        &world.tombolo("alpha", "get pods web-3 -c beta")?,
+        &format!("   {}, {alias}\n", seen("alpha", "beta", server.ipv6()?)),
+    )?;
     let set: &Set = world;
     MEMBERS.into_iter().try_for_each(|member| world.reload_dns(member))?;
     in_parallel(MEMBERS, |member| eventually("no fault", || set.tombolo(member, "diagnose")))?;
@@ -279,7 +282,10 @@ fn among_pods_on_the_nodes_subnet_no_other_host_is_reached(world: &World) -> Res
     reaches(("alpha", &client), ("gamma", &server))?;
     let from = client.network()?;
     in_parallel([cluster.router(), cluster.control_plane(), cluster.node(2)], |host| {
-        refused(traffic::ping(&from, seen("alpha", "gamma", host.address())), "Packet filtered")?;
+        // The kernel sends one host only a few such errors a second.
+        eventually("the refusal", || {
+            refused(traffic::ping(&from, seen("alpha", "gamma", host.address())), "Packet filtered")
+        })?;
         // What was in reach without Tombolo still is.
         traffic::ping(&from, host.address())
     })?;
