@@ -15,6 +15,7 @@ mod invitation;
 mod karmada;
 mod kernel_wireguard;
 mod leaving;
+mod long;
 mod mallory;
 mod membership;
 mod metrics;
@@ -85,7 +86,8 @@ fn main() -> ExitCode {
         mixed::SCENARIOS,
     ];
     let trial = |scenario: Scenario| {
-        Trial::test(scenario.0.trim_start_matches("lab::"), move || run(scenario))
+        let name = scenario.0.trim_start_matches("lab::");
+        Trial::test(name, move || run(scenario)).with_ignored_flag(long::is_long(name))
     };
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut scenarios = modules.concat();

@@ -1,0 +1,34 @@
+//! The scenarios that a plain `scripts/test` leaves out, so that it ends within half an hour on two cores.
+//! They mostly wait for restarts and timers. `scripts/test all` and `scripts/test lab` run them.
+
+const BEGINNINGS: &[&str] = &[
+    "bad_input::a_cluster_that_helm_should_not_have_joined",
+    "bad_input::a_join_that_only_the_cluster_can_refuse",
+    "commands::verify_passes",
+    "containment::a_member_takes_no_range",
+    "coredns::a_corefile_that_imports",
+    "coredns::fault_22_for_a_renamed",
+    "coredns::fault_24",
+    "failover::a_dead_gateways_slot",
+    "failover::planned_changes",
+    "karmada::turning_service_discovery_off",
+    "karmada::where_karmada_is_in_use",
+    "kernel_wireguard::",
+    "membership::a_paused_leader",
+    "membership::ranges_come_from_kubeadm",
+    "membership::the_membership_survives_a_restart",
+    "mixed::an_alias_stays",
+    "mixed::ranges_grow",
+    "mixed::the_vxlan_cable",
+    "network::three_clusters_are_one_network_over_vxlan",
+    "outages::without_any_api_server",
+    "paths::connections_survive_a_new_public_address",
+    "recovery::",
+    "services::of_five_thousand",
+    "services::traffic_goes_to_the_first_preferred",
+    "traps::a_restarted_gateway",
+];
+
+pub fn is_long(name: &str) -> bool {
+    BEGINNINGS.iter().any(|beginning| name.starts_with(beginning))
+}
