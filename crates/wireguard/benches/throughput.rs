@@ -11,6 +11,7 @@ mod report;
 #[path = "throughput/testbed.rs"]
 mod testbed;
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -23,13 +24,20 @@ use crate::end::End;
 use crate::report::{Contender, Metric, Report};
 use crate::testbed::Testbed;
 
-/// How many times as fast as wireguard-go one TCP stream must be.
-const REQUIRED_RATIO: f64 = 1.5;
+/// The engine's figure, divided by wireguard-go's.
+const TARGETS: [(Metric, RangeInclusive<f64>); 6] = [
+    (Metric::OneStream, 2.0..=f64::MAX),
+    (Metric::FourStreams, 2.0..=f64::MAX),
+    (Metric::OneStreamInFrames, 2.0..=f64::MAX),
+    (Metric::FourStreamsInFrames, 2.0..=f64::MAX),
+    (Metric::SmallPackets, 3.0..=f64::MAX),
+    (Metric::RoundTrip, 0.0..=0.6),
+];
 
 #[derive(Parser)]
 struct Options {
     /// Rounds to run; each takes about 17 s
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// Seconds for each measurement
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
@@ -58,11 +66,10 @@ fn main() -> Result<()> {
     }
     println!("{report}");
     println!("Medians of {} rounds on {} cores.", options.rounds, thread::available_parallelism()?);
-    for metric in [Metric::OneStream, Metric::OneStreamInFrames] {
-        let ratio = report.ratio(metric, Contender::Engine);
+    for (metric, target) in TARGETS {
         ensure!(
-            ratio >= REQUIRED_RATIO,
-            "{metric}: {ratio:.2} times wireguard-go, and {REQUIRED_RATIO} is required"
+            target.contains(&report.ratio(metric, Contender::Engine).median),
+            "the target was missed for {metric}"
         );
     }
     Ok(())

@@ -17,18 +17,50 @@ impl Arena {
         self.free.len() >= length
     }
 
+    /// Starts again at the beginning, which is still in the cache, if every packet has been dropped.
+    #[expect(
+        unsafe_code,
+        reason = "the safe way writes zeros over all that is about to be overwritten"
+    )]
+    pub fn rewind(&mut self) {
+        self.free.clear();
+        if self.free.try_reclaim(SIZE) {
+            // SAFETY: this is the allocation of `room`, which zeroed at least `SIZE` bytes from its start.
+            unsafe { self.free.set_len(SIZE) };
+        }
+    }
+
     /// At least `length` bytes to read into, for [`Arena::take`] to cut off afterwards.
     pub fn room(&mut self, length: usize) -> &mut [u8] {
         if !self.has_room(length) {
-            self.free.clear();
-            self.free.resize(SIZE.max(length), 0);
+            self.free = BytesMut::zeroed(SIZE.max(length));
         }
         &mut self.free
     }
 
-    /// The next `length` bytes: zeros, except for what was written through [`Arena::room`].
+    /// The next `length` bytes. They hold earlier packets, except for what was written through [`Arena::room`].
     pub fn take(&mut self, length: usize) -> BytesMut {
         self.room(length);
         self.free.split_to(length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_used_again_only_once_its_packets_are_gone() {
+        let mut arena = Arena::default();
+        arena.rewind();
+        let place = arena.take(100).as_ptr();
+        arena.rewind();
+        let mut kept = arena.take(100);
+        assert_eq!(kept.as_ptr(), place);
+
+        kept.fill(1);
+        arena.rewind();
+        arena.take(SIZE).fill(2);
+        assert_eq!(kept, [1; 100][..]);
     }
 }

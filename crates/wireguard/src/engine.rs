@@ -9,6 +9,7 @@ use std::time::Duration;
 use gotatun::noise::TimerParams;
 use parking_lot::RwLock;
 
+use crate::crew;
 use crate::host::{Flag, Tun, Underlay};
 use crate::protocol::Device;
 use crate::uapi::{self, SocketFile};
@@ -41,6 +42,8 @@ pub enum Error {
 }
 
 const SOCKET_FOLDER: &str = "/var/run/wireguard";
+/// In each direction. Every wait polls them all, so more would slow a quiet engine.
+const MOST_SOURCES: usize = 4;
 
 impl Engine {
     /// Makes the TUN device `name`, down and with an MTU of 1420, in the calling thread's network namespace, and
@@ -68,10 +71,12 @@ impl Engine {
         if !is_device_name(name) {
             return Err(Error::Name(name.to_owned()));
         }
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let sources = cores.min(MOST_SOURCES);
         let shared = Arc::new(Shared {
-            tun: Tun::create(name)
+            tun: Tun::create(name, sources)
                 .map_err(|source| Error::Tun { name: name.to_owned(), source })?,
-            underlay: Underlay::open().map_err(Error::Udp)?,
+            underlay: Underlay::open(sources).map_err(Error::Udp)?,
             device: RwLock::new(Device::new(timers)),
             stop: Flag::new().map_err(Error::Threads)?,
         });
@@ -81,8 +86,7 @@ impl Engine {
 
         let mut engine = Engine { shared, threads: Vec::new(), socket_file };
         let (handshakes, queued_handshakes) = mpsc::sync_channel(workers::HANDSHAKE_QUEUE);
-        engine.spawn(name, "wg-send", workers::send)?;
-        engine.spawn(name, "wg-receive", move |shared| workers::receive(shared, &handshakes))?;
+        engine.spawn(name, "wg-carry", move |shared| crew::carry(shared, &handshakes, cores))?;
         engine.spawn(name, "wg-handshake", move |shared| {
             workers::keep_sessions(shared, &queued_handshakes)
         })?;

@@ -7,9 +7,11 @@
 //! - `offload`: cutting the kernel's 64 KiB packets into segments and joining them again, with no I/O;
 //! - `uapi`: the configuration protocol and its socket;
 //! - `host`: the TUN device and the UDP sockets;
-//! - `workers`: the threads that join these.
+//! - `batch`, `crew` and `workers`: the threads that join these.
 
 mod arena;
+mod batch;
+mod crew;
 mod engine;
 mod host;
 mod offload;

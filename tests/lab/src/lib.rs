@@ -6,6 +6,7 @@ mod capture;
 mod client;
 mod cluster;
 mod command;
+pub mod figures;
 mod folder;
 mod host;
 mod images;

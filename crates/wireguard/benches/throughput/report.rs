@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use tombolo_lab::figures::Estimate;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
@@ -31,39 +32,24 @@ impl Report {
         self.0.entry(metric).or_default().entry(contender).or_default().push(value);
     }
 
-    pub fn ratio(&self, metric: Metric, contender: Contender) -> f64 {
-        median(self.ratios(metric, contender))
-    }
-
     /// To wireguard-go, round by round.
-    fn ratios(&self, metric: Metric, contender: Contender) -> Vec<f64> {
+    pub fn ratio(&self, metric: Metric, contender: Contender) -> Estimate {
         let series = &self.0[&metric];
-        series[&contender]
-            .iter()
-            .zip(&series[&Contender::WireguardGo])
-            .map(|(ours, theirs)| ours / theirs)
-            .collect()
-    }
-
-    fn ratio_and_range(&self, metric: Metric, contender: Contender) -> String {
-        let ratios = self.ratios(metric, contender);
-        let least = ratios.iter().copied().fold(f64::INFINITY, f64::min);
-        let most = ratios.iter().copied().fold(0.0, f64::max);
-        format!("{:.2} ({least:.2}-{most:.2})", median(ratios))
+        Estimate::of_ratios(&series[&contender], &series[&Contender::WireguardGo])
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let mut row = |[name, engine, go, ratio, control]: [&str; 5]| {
-            writeln!(formatter, "{name:<42} {engine:>8} {go:>13} {ratio:>19} {control:>19}")
+            writeln!(formatter, "{name:<42} {engine:>8} {go:>13} {ratio:>21} {control:>21}")
         };
-        row(["", "engine", "wireguard-go", "ratio (range)", "control (range)"])?;
+        row(["", "engine", "wireguard-go", "ratio (95 %)", "control (95 %)"])?;
         for (metric, series) in &self.0 {
             let [engine, go] = [Contender::Engine, Contender::WireguardGo]
-                .map(|contender| format!("{:.2}", median(series[&contender].clone())));
+                .map(|contender| format!("{:.2}", Estimate::of(series[&contender].clone()).median));
             let [ratio, control] = [Contender::Engine, Contender::Control]
-                .map(|contender| self.ratio_and_range(*metric, contender));
+                .map(|contender| self.ratio(*metric, contender).to_string());
             row([&metric.to_string(), &engine, &go, &ratio, &control])?;
         }
         Ok(())
@@ -82,9 +68,4 @@ impl fmt::Display for Metric {
             Metric::PeakMemory => "peak resident memory, MiB",
         })
     }
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

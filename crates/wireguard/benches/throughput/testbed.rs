@@ -1,12 +1,10 @@
 //! Two pods, each behind a gateway, and the measurements between them.
 
-use std::fs;
-
 use anyhow::{Context, Result, ensure};
+use tombolo_lab::figures::{Estimate, Usage};
 use tombolo_lab::{Host, Network, wait_for};
 
 use crate::end::{End, PATIENCE, use_real_frames};
-use crate::report::median;
 
 pub struct Testbed {
     gateways: [End; 2],
@@ -59,7 +57,7 @@ impl Testbed {
             output.split_whitespace().filter_map(|word| word.strip_prefix("time=")?.parse().ok());
         let milliseconds: Vec<f64> = times.collect();
         ensure!(!milliseconds.is_empty(), "ping printed no time: {output}");
-        Ok(median(milliseconds) * 1e3)
+        Ok(Estimate::of(milliseconds).median * 1e3)
     }
 
     pub fn tcp_gigabits(&self, streams: u8, seconds: u8) -> Result<f64> {
@@ -77,9 +75,7 @@ impl Testbed {
     pub fn peak_mebibytes(&self) -> Result<f64> {
         self.gateways.iter().try_fold(0.0, |peak: f64, gateway| {
             let pid = gateway.daemon.as_ref().context("the gateway has no daemon")?.pid();
-            let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-            let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
-            Ok(peak.max(words.nth(1).context("the status has no VmHWM")?.parse::<f64>()? / 1024.0))
+            Ok(peak.max(Usage(pid).mebibytes("VmHWM")?))
         })
     }
 

@@ -5,7 +5,7 @@ mod tun;
 mod underlay;
 mod wait;
 
-pub use socket::MAX_DATAGRAM;
-pub use tun::Tun;
-pub use underlay::Underlay;
-pub use wait::{Flag, wait, wait_readable};
+pub use socket::{MAX_DATAGRAM, Socket};
+pub use tun::{Queue, Tun};
+pub use underlay::{Sockets, Underlay};
+pub use wait::{Flag, wait};

@@ -37,7 +37,19 @@ const KERNEL_BUFFER: usize = 4 << 20;
 sockopt_impl!(PathMtuDiscovery, SetOnly, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::c_int);
 
 impl Socket {
-    pub fn bind(address: SocketAddr, mark: u32) -> io::Result<Socket> {
+    /// `count` sockets on one port. The kernel gives all of a sender's datagrams to the same one.
+    pub fn bind_group(mut address: SocketAddr, mark: u32, count: usize) -> io::Result<Vec<Socket>> {
+        // The first offers to share only once it is bound, so a port that is in use is refused.
+        let mut group = vec![Socket::bind(address, mark, false)?];
+        group[0].socket.set_reuse_port(true)?;
+        address.set_port(group[0].port()?);
+        for _ in 1..count {
+            group.push(Socket::bind(address, mark, true)?);
+        }
+        Ok(group)
+    }
+
+    fn bind(address: SocketAddr, mark: u32, shares_port: bool) -> io::Result<Socket> {
         let socket =
             socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
         if address.is_ipv4() {
@@ -60,6 +72,7 @@ impl Socket {
         }
         // A kernel that refuses delivers datagrams one by one.
         let _ = setsockopt(&socket, sockopt::UdpGroSegment, &true);
+        socket.set_reuse_port(shares_port)?;
         socket.bind(&address.into())?;
         Ok(Socket { can_segment: getsockopt(&socket, sockopt::UdpGsoSegment).is_ok(), socket })
     }

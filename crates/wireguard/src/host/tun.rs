@@ -1,33 +1,52 @@
 //! The TUN device.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use gotatun::packet::Packet;
 use nix::errno::Errno;
+use nix::libc;
 use tun_rs::{DeviceBuilder, SyncDevice};
 
 use crate::offload::Frame;
 
 /// A TUN device with checksum and segmentation offload. The kernel removes it when this is dropped.
 pub struct Tun {
+    /// The kernel puts each flow in one of these, by its hash.
+    queues: Vec<SyncDevice>,
+    /// A detached queue, which is only written to. Writing to another would pull the flow's
+    /// opposite direction there, ahead of its packets that still wait.
     device: SyncDevice,
     mtu: AtomicU16,
 }
 
+#[derive(Clone, Copy)]
+pub struct Queue<'a>(BorrowedFd<'a>);
+
 const DEFAULT_MTU: u16 = 1420;
 
 impl Tun {
-    pub fn create(name: &str) -> io::Result<Tun> {
+    pub fn create(name: &str, queues: usize) -> io::Result<Tun> {
+        // The kernel would add our queues to another engine's device.
+        if nix::net::if_::if_nametoindex(name).is_ok() {
+            return Err(Errno::EBUSY.into());
+        }
         let device = DeviceBuilder::new()
             .name(name)
             .mtu(DEFAULT_MTU)
             .offload(true)
+            .multi_queue(true)
             .enable(false)
             .build_sync()?;
-        device.set_nonblocking(true)?;
-        Ok(Tun { device, mtu: AtomicU16::new(DEFAULT_MTU) })
+        let queues = (0..queues).map(|_| device.try_clone()).collect::<io::Result<Vec<_>>>()?;
+        detach(&device)?;
+        queues.iter().chain([&device]).try_for_each(|queue| queue.set_nonblocking(true))?;
+        Ok(Tun { queues, device, mtu: AtomicU16::new(DEFAULT_MTU) })
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = Queue<'_>> {
+        self.queues.iter().map(|queue| Queue(queue.as_fd()))
     }
 
     /// The MTU as of the last [`Tun::refresh_mtu`]. It only limits padding, so a stale value loses no packet.
@@ -41,6 +60,21 @@ impl Tun {
         }
     }
 
+    /// Hands `packets` to the kernel in order, in as few frames as they can be joined into.
+    pub fn write(&self, mut packets: &[Packet]) {
+        while let Some(frame) = Frame::join(packets, self.device.udp_gso()) {
+            let (joined, rest) = packets.split_at(frame.packets);
+            let payloads = joined.iter().map(|packet| &packet[frame.payload_offset..]);
+            let slices: Vec<_> =
+                [frame.header()].into_iter().chain(payloads).map(IoSlice::new).collect();
+            // A device that is down refuses packets, and the reading thread notices one that is gone.
+            let _ = nix::sys::uio::writev(&self.device, &slices);
+            packets = rest;
+        }
+    }
+}
+
+impl Queue<'_> {
     /// Reads one frame, if one is waiting.
     pub fn read(&self, frame: &mut [u8]) -> io::Result<Option<usize>> {
         match nix::unistd::read(self, frame) {
@@ -50,23 +84,20 @@ impl Tun {
             Err(_) => Ok(None),
         }
     }
+}
 
-    /// Hands `packets` to the kernel in order, in as few frames as they can be joined into.
-    pub fn write(&self, mut packets: &[Packet]) {
-        while let Some(frame) = Frame::join(packets, self.device.udp_gso()) {
-            let (joined, rest) = packets.split_at(frame.packets);
-            let payloads = joined.iter().map(|packet| &packet[frame.payload_offset..]);
-            let slices: Vec<_> =
-                [frame.header()].into_iter().chain(payloads).map(IoSlice::new).collect();
-            // A device that is down refuses packets, and the reading thread notices one that is gone.
-            let _ = nix::sys::uio::writev(self, &slices);
-            packets = rest;
-        }
+impl AsFd for Queue<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0
     }
 }
 
-impl AsFd for Tun {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.device.as_fd()
-    }
+#[expect(unsafe_code, reason = "tun-rs cannot detach a queue")]
+fn detach(queue: &SyncDevice) -> nix::Result<()> {
+    let ifr_ifru =
+        libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_DETACH_QUEUE as libc::c_short };
+    let request = libc::ifreq { ifr_name: [0; _], ifr_ifru };
+    // SAFETY: TUNSETQUEUE reads one `ifreq`, which outlives the call, and uses only its flags.
+    Errno::result(unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETQUEUE, &raw const request) })
+        .map(drop)
 }

@@ -1,49 +1,37 @@
-//! The pair of UDP sockets on the listen port, and replacing it while threads use it.
+//! The UDP sockets on the listen port, and replacing it while threads use it.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsFd;
 
 use gotatun::packet::Packet;
 use parking_lot::{RwLock, RwLockReadGuard};
 
+use super::Flag;
 use super::socket::Socket;
-use super::{Flag, wait_readable};
 use crate::protocol::{Endpoint, Wire};
 
 pub struct Underlay {
     sockets: RwLock<Sockets>,
-    /// Asks the receiving thread, which sleeps with the sockets locked, to let go of them.
-    wanted: Flag,
+    /// Asks the threads that sleep with the sockets locked to let go of them.
+    pub wanted: Flag,
 }
 
 pub struct Sockets {
-    ipv4: Socket,
-    /// Absent on a host without IPv6.
-    ipv6: Option<Socket>,
+    ipv4: Vec<Socket>,
+    /// Empty on a host without IPv6.
+    ipv6: Vec<Socket>,
     port: u16,
     mark: u32,
 }
 
 impl Underlay {
-    /// Listens on a port that the kernel chooses.
-    pub fn open() -> io::Result<Underlay> {
-        Ok(Underlay { sockets: RwLock::new(Sockets::bind(0, 0)?), wanted: Flag::new()? })
+    /// Listens on a port that the kernel chooses, with `count` sockets in each family.
+    pub fn open(count: usize) -> io::Result<Underlay> {
+        Ok(Underlay { sockets: RwLock::new(Sockets::bind(0, 0, count)?), wanted: Flag::new()? })
     }
 
     pub fn sockets(&self) -> RwLockReadGuard<'_, Sockets> {
         self.sockets.read()
-    }
-
-    /// Sleeps until there are sockets to read. There are none if the caller must stop, or unlock `sockets`.
-    pub fn wait<'a>(
-        &self,
-        sockets: &'a Sockets,
-        stop: &Flag,
-    ) -> io::Result<impl Iterator<Item = &'a Socket> + use<'a>> {
-        let ipv6 = sockets.ipv6.as_ref().map_or(stop.as_fd(), Socket::as_fd);
-        let ready = wait_readable([sockets.ipv4.as_fd(), ipv6, self.wanted.as_fd(), stop.as_fd()])?;
-        Ok(sockets.both().zip(ready).filter_map(|(socket, ready)| ready.then_some(socket)))
     }
 
     /// Changes both settings or neither, and says whether the port changed. The old port is free on return.
@@ -51,9 +39,9 @@ impl Underlay {
         let current = self.sockets();
         let (port, mark) = (port.unwrap_or(current.port), mark.unwrap_or(current.mark));
         let replacement = if port != current.port {
-            Some(Sockets::bind(port, mark)?)
+            Some(Sockets::bind(port, mark, current.ipv4.len())?)
         } else if mark != current.mark {
-            current.both().try_for_each(|socket| socket.set_mark(mark))?;
+            current.all().try_for_each(|socket| socket.set_mark(mark))?;
             None
         } else {
             return Ok(false);
@@ -77,16 +65,20 @@ impl Sockets {
         self.mark
     }
 
-    fn bind(port: u16, mark: u32) -> io::Result<Sockets> {
+    pub fn all(&self) -> impl Iterator<Item = &Socket> {
+        self.ipv4.iter().chain(&self.ipv6)
+    }
+
+    fn bind(port: u16, mark: u32, count: usize) -> io::Result<Sockets> {
         // The port that the kernel chooses for IPv4 may be taken for IPv6.
         let mut retries = if port == 0 { 100 } else { 0 };
         loop {
-            let ipv4 = Socket::bind((Ipv4Addr::UNSPECIFIED, port).into(), mark)?;
-            let port = ipv4.port()?;
-            match Socket::bind((Ipv6Addr::UNSPECIFIED, port).into(), mark) {
-                Ok(ipv6) => return Ok(Sockets { ipv4, ipv6: Some(ipv6), port, mark }),
+            let ipv4 = Socket::bind_group((Ipv4Addr::UNSPECIFIED, port).into(), mark, count)?;
+            let port = ipv4[0].port()?;
+            match Socket::bind_group((Ipv6Addr::UNSPECIFIED, port).into(), mark, count) {
+                Ok(ipv6) => return Ok(Sockets { ipv4, ipv6, port, mark }),
                 Err(error) if error.raw_os_error() == Some(nix::libc::EAFNOSUPPORT) => {
-                    return Ok(Sockets { ipv4, ipv6: None, port, mark });
+                    return Ok(Sockets { ipv4, ipv6: Vec::new(), port, mark });
                 }
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries > 0 => {
                     retries -= 1
@@ -95,15 +87,11 @@ impl Sockets {
             }
         }
     }
-
-    fn both(&self) -> impl Iterator<Item = &Socket> {
-        [&self.ipv4].into_iter().chain(&self.ipv6)
-    }
 }
 
 impl Wire for Sockets {
     fn send(&self, to: Endpoint, datagrams: &[Packet]) {
-        let socket = if to.remote.is_ipv4() { Some(&self.ipv4) } else { self.ipv6.as_ref() };
+        let socket = if to.remote.is_ipv4() { self.ipv4.first() } else { self.ipv6.first() };
         if let Some(socket) = socket {
             socket.send(to, datagrams);
         }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 /// A boolean that threads can wait for: its descriptor is readable for as long as it is raised.
@@ -44,16 +44,9 @@ impl AsFd for Flag {
 }
 
 /// Sleeps until one of `descriptors` is ready or has failed. A signal ends the sleep with none ready.
-pub fn wait(descriptors: &mut [PollFd]) -> io::Result<()> {
-    match poll(descriptors, PollTimeout::NONE) {
+pub fn wait(descriptors: &mut [PollFd], timeout: PollTimeout) -> io::Result<()> {
+    match poll(descriptors, timeout) {
         Ok(_) | Err(Errno::EINTR) => Ok(()),
         Err(errno) => Err(errno.into()),
     }
-}
-
-/// Like [`wait`], and says which of `descriptors` are worth a read.
-pub fn wait_readable<const N: usize>(descriptors: [BorrowedFd; N]) -> io::Result<[bool; N]> {
-    let mut polled = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
-    wait(&mut polled)?;
-    Ok(polled.map(|descriptor| descriptor.any().unwrap_or(true)))
 }

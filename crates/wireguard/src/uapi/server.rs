@@ -1,5 +1,6 @@
 //! Serving clients, of which none can hold up another.
 
+use nix::poll::PollTimeout;
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -41,7 +42,10 @@ fn serve_clients(
     while !stop.is_raised() {
         let own = [listener.as_fd(), stop.as_fd()]
             .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
-        wait(&mut clients.iter().map(Client::interest).chain(own).collect::<Vec<_>>())?;
+        wait(
+            &mut clients.iter().map(Client::interest).chain(own).collect::<Vec<_>>(),
+            PollTimeout::NONE,
+        )?;
 
         clients.retain_mut(|client| {
             client.advance(&answer).map_or_else(|error| is_passing(&error), |()| true)

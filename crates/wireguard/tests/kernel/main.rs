@@ -3,6 +3,7 @@
 mod configuration;
 mod end;
 mod lifecycle;
+mod order;
 mod pair;
 mod paths;
 mod peers;

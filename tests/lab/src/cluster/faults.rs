@@ -51,6 +51,11 @@ impl Cluster {
         self.find_node(node)?.machine.stop("kube-proxy")
     }
 
+    /// Kills the controller manager for good, so that it leaves generated nodes and pods alone.
+    pub fn stop_controller_manager(&self) -> Result<()> {
+        self.control_plane.stop("kube-controller-manager")
+    }
+
     /// Kills the API server. Connections to it are refused from then on.
     pub fn stop_api_server(&self) -> Result<()> {
         self.control_plane.stop(API_SERVER)
