@@ -39,6 +39,7 @@ pub struct InitArgs {
 /// What the broker chart was given.
 pub struct Broker {
     pub cluster_set: String,
+    pub version: String,
     pub url: Option<String>,
     pub pools: Pools,
 }
@@ -74,7 +75,7 @@ pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
     let values: Map<String, Value> =
         given.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))).collect();
     release.add_values(&Value::Object(values).to_string())?;
-    pools(&serde_saphyr::from_str(&release.render("settings.yaml")?)?)?;
+    check_values(&release)?;
     release.install()?;
     match memory {
         Some(memory) => memory.restore(&client).await?,
@@ -96,10 +97,15 @@ impl Broker {
                 .map(str::to_owned)
                 .or(namespace.uid())
                 .unwrap_or_default(),
+            version: setting(&settings, "version").unwrap_or_default().to_owned(),
             url: setting(&settings, "url").map(str::to_owned),
             pools: pools(&settings)?,
         })
     }
+}
+
+pub fn check_values(release: &Release) -> Result<()> {
+    pools(&serde_saphyr::from_str(&release.render("settings.yaml")?)?).map(drop)
 }
 
 pub fn parse_url(text: &str) -> Result<String, &'static str> {

@@ -1,11 +1,14 @@
 //! Runs `helm` on the charts that this binary embeds. So there is one way to install.
 
+use anyhow::ensure;
+use serde_json::Value;
 use std::{
     ffi::OsString,
     fs,
     io::ErrorKind,
     process::{Command, Stdio},
 };
+use tombolo_api::VERSION;
 
 use anyhow::{Context, Result, bail};
 use include_dir::{Dir, include_dir};
@@ -65,13 +68,43 @@ impl Release {
     }
 
     /// Starts from the values that the release has, so that running a command again keeps them.
+    /// Fails if the release is newer than this command, whose chart would take its CRDs back.
     pub fn keep_values(&mut self) -> Result<()> {
         if self.exists()? {
-            let arguments = ["values", "--output=yaml"].map(OsString::from);
-            let values = self.helm("get", arguments.into_iter().chain(self.name()))?;
-            self.add_values(&values)?;
+            let installed = self.version()?;
+            ensure!(
+                !is_newer(&installed, VERSION),
+                "the release {} is of Tombolo {installed}, and this command of {VERSION}: use a newer command, or `tombolo upgrade --rollback` to go back",
+                self.name
+            );
+            self.add_values(&self.stored_values()?)?;
         }
         Ok(())
+    }
+
+    /// In YAML.
+    pub fn stored_values(&self) -> Result<String> {
+        let arguments = ["values", "--output=yaml"].map(OsString::from);
+        self.helm("get", arguments.into_iter().chain(self.name()))
+    }
+
+    /// The release of Tombolo that is installed.
+    pub fn version(&self) -> Result<String> {
+        let arguments = ["--max=1", "--output=json"].map(OsString::from);
+        let history: Value =
+            serde_json::from_str(&self.helm("history", arguments.into_iter().chain(self.name()))?)?;
+        Ok(history[0]["app_version"].as_str().unwrap_or_default().to_owned())
+    }
+
+    /// To the revision before the last.
+    pub fn roll_back(&self) -> Result<()> {
+        match self.helm("rollback", self.name()) {
+            Err(error) if error.to_string().contains("has no 0 version") => bail!(
+                "the release {} has never been upgraded, so there is nothing to go back to",
+                self.name
+            ),
+            rolled => rolled.map(drop),
+        }
     }
 
     pub fn add_values(&mut self, yaml: &str) -> Result<()> {
@@ -134,6 +167,11 @@ impl Release {
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
+}
+
+fn is_newer(this: &str, that: &str) -> bool {
+    let [this, that] = [this, that].map(|version| semver::Version::parse(version).ok());
+    this.zip(that).is_some_and(|(this, that)| this > that)
 }
 
 fn private_folder() -> std::io::Result<TempDir> {

@@ -81,6 +81,10 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
 
     let mut pending = Vec::new();
     for member in members {
+        ensure!(
+            !membership::is_declared(&client, member).await?,
+            "{member} is declared in the broker chart's values: change it there. Raising its generation gives it new credentials"
+        );
         if !args.aliases.is_empty() {
             // Addresses in use change only when the user says --replace.
             let adds = !args.replace && grant::has_joined(&client, member).await?;

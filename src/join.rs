@@ -1,9 +1,15 @@
 //! `tombolo join`: checks the cluster, installs the chart, and waits for traffic to flow.
 
 mod checks;
-mod values;
-mod wait;
+mod preview;
+pub mod wait;
 
+use self::preview::Preview;
+use crate::{
+    output::Output,
+    values::{self, Values},
+};
+use serde_json::Value;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
@@ -29,9 +35,8 @@ use crate::{
 pub struct Args {
     /// The file that `tombolo invite` wrote, or - for standard input
     invitation: PathBuf,
-    /// Tombolo's image, where this cluster's nodes can pull it
-    #[arg(long, value_name = "REF")]
-    image: Option<String>,
+    #[command(flatten)]
+    values: Values,
     /// What carries packets between clusters. VXLAN is not encrypted [default: wireguard]
     #[arg(long, value_parser = ["wireguard", "vxlan"])]
     cable: Option<String>,
@@ -44,15 +49,14 @@ pub struct Args {
     /// This cluster's service range. Can be repeated [default: discovered]
     #[arg(long = "service-cidr", value_name = "RANGE", value_delimiter = ',')]
     service_ranges: Vec<Range>,
-    /// A chart value, as for Helm
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// A file of chart values
-    #[arg(long, short = 'f', value_name = "FILE")]
-    values: Vec<PathBuf>,
-    /// Run the checks, and change nothing
+    /// Route no member until `tombolo peer route` says so
+    #[arg(long)]
+    standby: bool,
+    /// Change nothing: print the ranges, aliases, gateways and firewall openings
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    output: Output,
     /// Do not ask the broker first: the cluster can reach it, but this machine cannot
     #[arg(long)]
     skip_broker_check: bool,
@@ -68,8 +72,21 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let client = target.connect().await?;
     let mut release = Release::of_member(target, &client).await?;
     let is_new = !release.exists()?;
-    let settings = values::gather(&mut release, &args, &invitation, is_new)?;
-    let local = checks::run(&client, &invitation, &settings, args.skip_broker_check).await?;
+    if let Some(default) = values::DEFAULT_IMAGE.filter(|_| is_new) {
+        release.add_values(&json!({ "image": values::image(default) }).to_string())?;
+    }
+    release.keep_values()?;
+    args.values.give_to(&mut release, args.as_values(&invitation))?;
+    let settings = values::settings(&release)?;
+    let invitation = invitation.amended(&settings.broker);
+    let checked = checks::run(&client, &invitation, &settings, args.skip_broker_check).await?;
+    if args.dry_run {
+        let preview = Preview::new(&checked, &invitation, &settings);
+        args.output.print(&preview, || preview.text())?;
+        say("The checks pass. Nothing was changed.");
+        return Ok(());
+    }
+    let local = checked.local;
     say(&format!(
         "{}: pods {}, services {}, cable {}",
         invitation.member,
@@ -80,10 +97,6 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
             .unwrap_or("unknown"),
         local.cable
     ));
-    if args.dry_run {
-        say("The checks pass. Nothing was changed.");
-        return Ok(());
-    }
 
     say("Installing the chart");
     // The node daemons use the host's network, which Pod Security allows only at this level.
@@ -109,4 +122,28 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     }
     say(&format!("{} has joined. `tombolo status` shows its tunnels.", invitation.member));
     Ok(())
+}
+
+impl Args {
+    fn as_values(&self, invitation: &Invitation) -> Value {
+        let mut values =
+            json!({ "invitation": invitation.render(), "invitationSecret": "", "leave": false });
+        if self.standby {
+            values["standby"] = json!(true);
+        }
+        if let Some(cable) = &self.cable {
+            values["cable"] = json!(cable);
+        }
+        if !self.gateways.is_empty() {
+            values["gateway"] = json!({ "nodes": self.gateways });
+        }
+        for (key, ranges) in
+            [("podCIDRs", &self.pod_ranges), ("serviceCIDRs", &self.service_ranges)]
+        {
+            if !ranges.is_empty() {
+                values[key] = json!(ranges);
+            }
+        }
+        values
+    }
 }

@@ -14,22 +14,25 @@ mod join;
 mod leave;
 mod members;
 mod output;
+mod peer;
 mod revoke;
 mod run;
 mod scrub;
 mod status;
 mod target;
 mod terminal;
+mod upgrade;
+mod values;
 mod verify;
+mod version;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tombolo_api::VERSION;
 use tombolo_daemon::api;
 
-use self::{output::Output, target::Target};
+use self::target::Target;
 
 /// Besides 0, 1 for an error and 2 for a wrong command line.
 mod exit {
@@ -80,14 +83,19 @@ enum Verb {
     /// Withdraw an exported Service
     #[command(subcommand)]
     Unexport(export::Unexport),
+    /// Choose whether another member's traffic is carried. It needs no broker
+    #[command(subcommand)]
+    Peer(peer::Verb),
+    /// Bring this cluster's broker or member, and its CRDs, to this command's release
+    Upgrade(upgrade::Args),
     /// Take this cluster out of the set, clean its nodes and uninstall
     Leave(leave::Args),
     /// On the broker: end a membership and its credentials
     Revoke(revoke::Args),
     /// On a node that missed a leave, as root: remove what Tombolo made there
     Scrub(scrub::Args),
-    /// Show this command's version
-    Version(Output),
+    /// Show the releases of this command, the broker and every member
+    Version(version::Args),
     /// Print a script that completes this command, as in `source <(tombolo completion bash)`
     Completion { shell: clap_complete::Shell },
     /// What the chart's pods run
@@ -126,9 +134,9 @@ async fn perform(verb: Verb, target: &Target) -> Result<ExitCode> {
         Verb::Leave(args) => leave::run(args, target).await,
         Verb::Revoke(args) => revoke::run(args, target).await,
         Verb::Scrub(args) => scrub::run(args).await,
-        Verb::Version(output) => output.print(&serde_json::json!({ "version": VERSION }), || {
-            Ok(format!("tombolo {VERSION}\n"))
-        }),
+        Verb::Peer(verb) => peer::run(verb, target).await,
+        Verb::Upgrade(args) => upgrade::run(args, target).await,
+        Verb::Version(args) => version::run(args, target).await,
         Verb::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tombolo", &mut script);

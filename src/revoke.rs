@@ -1,5 +1,6 @@
 //! `tombolo revoke`: ends a membership.
 
+use crate::invite::membership::is_declared;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::{
     core::v1::Namespace,
@@ -41,6 +42,11 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     if !is_member && keepers(&client, &name).await?.is_empty() {
         say(&format!("{name} is not a member."));
         return Ok(());
+    }
+    if is_declared(&client, &name).await? {
+        say(&format!(
+            "warning: take {name} out of the broker chart's value `members` too, or the next sync makes it a member again"
+        ));
     }
     consent.ask(&format!(
         "Every member will drop its tunnels to {name}, whose credentials and addresses end."

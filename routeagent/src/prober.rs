@@ -79,7 +79,11 @@ async fn probe(
         }
         let reach = probes.poll_reach();
         if reach != *findings.borrow() {
-            tracing::info!("the gateways answer {reach:?}");
+            let counts = reach
+                .iter()
+                .flatten()
+                .map(|(gateway, members)| format!("{gateway} reaches {}", members.len()));
+            tracing::info!("of the gateways that answer: {}", tombolo_api::text::list(counts));
             findings.send_replace(reach);
             wakeup.notify_one();
         }

@@ -73,6 +73,10 @@ pub fn aliases_of(case: Case, real: IpAddr) -> Vec<(String, IpAddr)> {
 /// Says why no traffic goes to `member`, if that is so.
 pub fn check_member(case: Case, member: &str, log: &mut Log) -> bool {
     log.tried(Check::Tunnels, "member");
+    if let Some(chosen) = case.facts.snapshot.peer(member).and_then(status::findings::of_mode) {
+        log.add(chosen);
+        return false;
+    }
     if case.facts.reaches(member) {
         return true;
     }

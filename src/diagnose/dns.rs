@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use tombolo_api::{
-    mcs::{NAME_SERVER, ZONE},
+    mcs::{NAME_SERVER, PROOF_NAME, ZONE},
     names::{DNS_SERVICE, NAMESPACE},
     text::{list, short_list},
 };
@@ -28,8 +28,11 @@ pub fn check(case: Case, log: &mut Log) {
     };
     // No cache has this name, and no server beyond the cluster's own upstream is asked for it.
     let outside = format!("tombolo-{}.invalid.", case.facts.snapshot.now.as_second());
-    let [direct, through_cluster, upstream] =
-        [ask(ZONE, "SOA", Some(own_server)), ask(ZONE, "SOA", None), ask(&outside, "A", None)];
+    let [direct, through_cluster, upstream] = [
+        ask(PROOF_NAME, "TXT", Some(own_server)),
+        ask(PROOF_NAME, "TXT", None),
+        ask(&outside, "A", None),
+    ];
     let is_ours = matches!(&through_cluster, Outcome::Passed(records) if records.concat().contains(NAME_SERVER));
     let is_silent = |outcome: &Outcome| matches!(outcome, Outcome::Failed(why) if why.first().is_some_and(|why| why == NO_ANSWER));
 

@@ -30,7 +30,7 @@ pub fn check(case: Case, log: &mut Log) {
             .snapshot
             .peers
             .iter()
-            .filter(|peer| peer.spec.routed && !peer.spec.gateways.is_empty())
+            .filter(|peer| peer.spec.is_carried() && !peer.spec.gateways.is_empty())
         {
             let ranges = peer.spec.pod_ranges.iter().chain(&peer.spec.routed_alias_ranges);
             ranges.for_each(|range| {

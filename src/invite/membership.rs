@@ -1,6 +1,7 @@
 //! A member's index and addresses on the broker.
 
 use std::time::Duration;
+use tombolo_api::names::DECLARED_LABEL;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -55,6 +56,13 @@ pub async fn find_or_create(
         let random_byte = created.uid().and_then(|uid| u8::from_str_radix(uid.get(..2)?, 16).ok());
         tokio::time::sleep(Duration::from_millis(random_byte.unwrap_or(0).into())).await;
     }
+}
+
+/// The next sync would undo whatever a command did to such a member.
+pub async fn is_declared(client: &Client, member: &str) -> Result<bool> {
+    let membership =
+        bounded(Api::<Membership>::all(client.clone()).get_metadata_opt(member)).await?;
+    Ok(membership.is_some_and(|membership| membership.labels().contains_key(DECLARED_LABEL)))
 }
 
 /// Refuses blocks that `member` cannot have.

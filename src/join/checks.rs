@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, api::ListParams};
+use tombolo_api::local::LocalGateway;
 use tombolo_api::{
     condition::reason, invitation::Invitation, names::GATEWAY_LABEL, settings::Settings, text,
 };
@@ -13,6 +14,7 @@ use tombolo_controller::{
     pod_network::PodNetwork,
     survey::{self, Survey},
 };
+use tombolo_plan::admission::Member;
 use tombolo_plan::{
     admission::{self, Local},
     choice::Label,
@@ -20,16 +22,25 @@ use tombolo_plan::{
 
 use crate::{installation, terminal::say};
 
+/// What the checks have found out.
+pub struct Checked {
+    pub local: Local,
+    pub nodes: Vec<NodeFacts>,
+    /// Those that it has already.
+    pub gateways: Vec<LocalGateway>,
+    /// Nothing, if the broker was not asked.
+    pub others: Option<Vec<Member>>,
+}
+
 /// Most are the controller's own checks, so `helm install` is held to the same rules.
 pub async fn run(
     client: &Client,
     invitation: &Invitation,
     settings: &Settings,
     skip_broker: bool,
-) -> Result<Local> {
-    if let Some(cluster) =
-        installation::cluster(client).await?.filter(|cluster| !cluster.spec.leaving)
-    {
+) -> Result<Checked> {
+    let cluster = installation::cluster(client).await?.filter(|cluster| !cluster.spec.leaving);
+    if let Some(cluster) = &cluster {
         survey::check_invitation(&cluster.spec, invitation)?;
     }
     let survey =
@@ -80,7 +91,8 @@ pub async fn run(
             local.cable
         ));
     }
-    Ok(local)
+    let gateways = cluster.map(|cluster| cluster.spec.gateways).unwrap_or_default();
+    Ok(Checked { local, nodes, gateways, others: roster.map(|roster| roster.listing.others) })
 }
 
 fn check_gateways(wanted: &[String], nodes: &[NodeFacts]) -> Result<()> {

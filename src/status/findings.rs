@@ -1,6 +1,7 @@
 //! What the daemons' own reports say is wrong, in words. No I/O.
 
 use std::net::SocketAddr;
+use tombolo_api::{condition::MODES_ACCEPTED, local::PeerMode};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -82,6 +83,22 @@ pub fn of_export(export: &ServiceExport) -> Option<Finding> {
     Some(Check::Export.fault(format!("serviceexport/{name}"), message).only(Severity::Warning))
 }
 
+/// Says so if the administrator keeps traffic from `peer`.
+pub fn of_mode(peer: &PeerCluster) -> Option<Finding> {
+    let state = match peer.spec.mode {
+        PeerMode::Route => return None,
+        PeerMode::Standby => {
+            "in standby: Tombolo sends it no traffic, and uses none of its endpoints"
+        }
+        PeerMode::Block => "blocked here",
+    };
+    let name = peer.name_any();
+    Some(Check::Members.fault(
+        finding::member(&name),
+        format!("{name} is {state}. `tombolo peer route {name}` ends that"),
+    ))
+}
+
 /// Each gateway that reports, and whether probes pass between it and `node`.
 fn witnesses(snapshot: &Snapshot, node: &TransitNode) -> impl Iterator<Item = (String, bool)> {
     snapshot.gateways.iter().filter(|gateway| gateway.spec.slot.is_some()).filter_map(
@@ -99,7 +116,8 @@ fn of_peer(peer: &PeerCluster) -> Vec<Finding> {
     let (name, conditions) = (peer.name_any(), Conditions::of(&peer.status));
     let object = finding::member(&name);
     let mut findings = failed(&object, "", conditions);
-    if peer.spec.routed && peer.spec.gateways.is_empty() {
+    findings.extend(of_mode(peer).map(|finding| finding.only(Severity::Note)));
+    if peer.spec.has_tunnels() && peer.spec.gateways.is_empty() {
         findings.push(
             Check::Gateways
                 .fault(&object, format!("{name} has no gateway: run `tombolo status` there"))
@@ -181,7 +199,7 @@ fn of_gateway(snapshot: &Snapshot, gateway: &GatewayNode, slot: Slot) -> Vec<Fin
         );
         findings.push(Check::NodeToGateway.fault(object, message).passing());
     }
-    for peer in snapshot.peers.iter().filter(|peer| peer.spec.routed) {
+    for peer in snapshot.peers.iter().filter(|peer| peer.spec.has_tunnels()) {
         let member = peer.name_any();
         for remote in &peer.spec.gateways {
             let tunnel =
@@ -282,7 +300,7 @@ fn failed(object: &str, prefix: &str, conditions: &[Condition]) -> Vec<Finding> 
     let finding = |condition: &Condition| {
         let check = match condition.type_.as_str() {
             JOINED | ON_BROKER | LEFT => Check::Broker,
-            ROUTED => Check::Members,
+            ROUTED | MODES_ACCEPTED => Check::Members,
             RANGES_ACCEPTED => Check::Ranges,
             GATEWAYS_ASSIGNED | GATEWAYS_ACCEPTED | ADDRESSES_OFFERED | KEYS_CURRENT => {
                 Check::Gateways

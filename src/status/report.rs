@@ -4,6 +4,7 @@ use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
+use tombolo_api::local::PeerMode;
 use tombolo_api::{
     Alias, Range, Slot,
     broker::{Advertisement, Membership},
@@ -242,8 +243,10 @@ fn clusters(
     let others = peers.iter().map(|peer| Cluster {
         name: peer.name_any(),
         state: match state(&peer.status, ROUTED) {
+            _ if peer.spec.mode == PeerMode::Block => "Blocked".into(),
             admitted if peer.spec.routed && is_led => {
-                reach(&peer.name_any()).map_or(admitted, str::to_owned)
+                let standby = (peer.spec.mode == PeerMode::Standby).then_some("Standby");
+                reach(&peer.name_any()).or(standby).map_or(admitted, str::to_owned)
             }
             refused => refused,
         },

@@ -79,7 +79,11 @@ fn clusters(report: &Report, all: bool) -> Result<String> {
         } else {
             cluster.name.clone()
         };
-        let is_good = ["Joined", "Routed"].contains(&cluster.state.as_str());
+        let style = match cluster.state.as_str() {
+            "Joined" | "Routed" => Style::new(),
+            "Standby" | "Blocked" => DOUBTFUL,
+            _ => BAD,
+        };
         let cells = [
             name,
             cluster.state.clone(),
@@ -87,7 +91,7 @@ fn clusters(report: &Report, all: bool) -> Result<String> {
             short_list(&cluster.service_ranges),
             cluster.gateways.len().to_string(),
         ];
-        (if is_good { Style::new() } else { BAD }, cells)
+        (style, cells)
     });
     abridged(&["CLUSTER", "STATE", "PODS", "SERVICES", "GATEWAYS"], rows.collect(), all)
 }

@@ -48,7 +48,11 @@ pub struct MembershipSpec {
 pub struct AdvertisementSpec {
     /// The UID of the cluster's kube-system namespace. Empty while any cluster may take the name.
     pub cluster_uid: String,
+    /// The account that wrote this. The name is free for a cluster that has a later one.
+    #[schemars(length(max = 253))]
+    pub account: String,
     /// The release of Tombolo that the member runs.
+    #[schemars(length(max = 64))]
     pub version: String,
     /// Grows with each change, also across a restore of the broker.
     pub revision: i64,
@@ -140,6 +144,24 @@ pub enum Presence {
     Invited,
     #[default]
     Joined,
+}
+
+impl AdvertisementSpec {
+    /// Without its views of third members, which add up to the square of the set's size.
+    pub fn as_read_by(&self, member: &str) -> Self {
+        Self {
+            cluster_uid: self.cluster_uid.clone(),
+            account: self.account.clone(),
+            version: self.version.clone(),
+            pod_ranges: self.pod_ranges.clone(),
+            mixed_ranges: self.mixed_ranges.clone(),
+            aliases: self.aliases.clone(),
+            service_ranges: self.service_ranges.clone(),
+            gateways: self.gateways.clone(),
+            views: Vec::from_iter(self.views.iter().find(|view| view.member == member).cloned()),
+            ..*self
+        }
+    }
 }
 
 impl From<Candidate> for SocketAddr {

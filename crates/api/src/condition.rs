@@ -11,6 +11,8 @@ pub const GATEWAYS_ASSIGNED: &str = "GatewaysAssigned";
 pub const ADDRESSES_OFFERED: &str = "AddressesOffered";
 /// On the LocalCluster: every gateway has keys of the generation that the settings name.
 pub const KEYS_CURRENT: &str = "KeysCurrent";
+/// On the LocalCluster, only while it is false: a member's mode is misspelt.
+pub const MODES_ACCEPTED: &str = "ModesAccepted";
 /// On the LocalCluster: services can be exported and imported.
 pub const SERVICE_DISCOVERY: &str = "ServiceDiscovery";
 /// On the LocalCluster: CoreDNS's configuration has Tombolo's block.

@@ -1,5 +1,9 @@
 //! The file that lets one cluster join one set.
 
+use crate::settings::BrokerSettings;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::ByteString;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -46,6 +50,10 @@ pub enum InvalidInvitation {
     Damaged,
     #[error("the invitation was written by a newer Tombolo: upgrade this one")]
     Newer,
+    #[error(
+        "the invitation's Secret has neither the key `invitation` nor `{0}`: put the file there, or copy every key of a declared member's Secret from the broker"
+    )]
+    Lacks(&'static str),
 }
 
 #[derive(Deserialize)]
@@ -80,6 +88,51 @@ impl Invitation {
         let intact = trailer.checksum == invitation.checksum()
             && names::check_member_name(&invitation.member).is_ok();
         if intact { Ok(invitation) } else { Err(Damaged) }
+    }
+
+    /// From a Secret's data: a file under the key `invitation`, or a copy of the token Secret that
+    /// the broker chart makes for a declared member, which does not expire.
+    pub fn from_secret(data: &BTreeMap<String, ByteString>) -> Result<Self, InvalidInvitation> {
+        if let Some(file) = data.get(names::INVITATION_KEY) {
+            return Self::parse(&file.0);
+        }
+        let field = |key: &'static str| {
+            let text = data
+                .get(key)
+                .and_then(|bytes| text::decode(&bytes.0))
+                .map(|text| text.trim().to_owned());
+            text.filter(|text| !text.is_empty()).ok_or(InvalidInvitation::Lacks(key))
+        };
+        let member = field("member")?;
+        names::check_member_name(&member).map_err(|_| InvalidInvitation::Damaged)?;
+        Ok(Self {
+            cluster_set: field("clusterSet")?,
+            expires: Timestamp::MAX,
+            broker: field("url")?,
+            namespace: names::member_namespace(&member),
+            service_account: field("serviceAccount")?,
+            certificate_authority: BASE64_STANDARD.encode(field("ca.crt").unwrap_or_default()),
+            token: Token(field("token")?),
+            member,
+        })
+    }
+
+    /// As this cluster's values amend it.
+    pub fn amended(
+        mut self,
+        BrokerSettings { url, certificate_authority }: &BrokerSettings,
+    ) -> Self {
+        if !url.is_empty() {
+            url.trim_end_matches('/').clone_into(&mut self.broker);
+        }
+        if let Some(added) =
+            text::decode(certificate_authority.as_bytes()).filter(|pem| !pem.is_empty())
+        {
+            let own = BASE64_STANDARD.decode(&self.certificate_authority).unwrap_or_default();
+            self.certificate_authority =
+                BASE64_STANDARD.encode([&own[..], b"\n", added.as_bytes()].concat());
+        }
+        self
     }
 
     /// The file's text. Every value is quoted, so that each YAML reader takes it for a string.
@@ -190,5 +243,32 @@ mod tests {
     #[test]
     fn debug_output_hides_the_token() {
         assert!(!format!("{:?}", sample()).contains("sample-token"));
+    }
+
+    #[test]
+    fn a_declared_members_secret_is_an_invitation_however_its_copy_was_saved() {
+        let fields = [
+            ("member", "east"),
+            ("clusterSet", "set"),
+            ("url", "https://hub"),
+            ("serviceAccount", "declared-1"),
+            ("token", "secret"),
+        ];
+        let data = |save: fn(&str) -> String| {
+            BTreeMap::from(
+                fields.map(|(key, value)| (key.to_owned(), ByteString(save(value).into()))),
+            )
+        };
+        let clean = Invitation::from_secret(&data(str::to_owned)).unwrap();
+        assert_eq!((&*clean.namespace, &*clean.token.0), ("tombolo-member-east", "secret"));
+        assert_eq!(
+            Invitation::from_secret(&data(|value| format!("\u{feff}{value}\r\n"))),
+            Ok(clean)
+        );
+        for (key, _) in fields {
+            let mut data = data(str::to_owned);
+            data.remove(key);
+            assert_eq!(Invitation::from_secret(&data), Err(InvalidInvitation::Lacks(key)));
+        }
     }
 }

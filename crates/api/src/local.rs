@@ -30,6 +30,9 @@ pub struct LocalClusterSpec {
     pub member: String,
     /// The identity of the set.
     pub cluster_set: String,
+    /// The releases of Tombolo that the controller and the broker have.
+    pub version: String,
+    pub broker_version: String,
     pub network: Network,
     /// From the Membership, as are the transit and alias ranges.
     pub index: u16,
@@ -72,6 +75,7 @@ pub struct LocalGateway {
 #[kube(doc = "Another member of the Tombolo set.", namespaced, status = "Conditions")]
 #[kube(derive = "PartialEq")]
 #[kube(printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".spec.podRanges"}"#)]
+#[kube(printcolumn = r#"{"name":"Mode","type":"string","jsonPath":".spec.mode"}"#)]
 #[kube(printcolumn = r#"{"name":"Alias","type":"string","jsonPath":".spec.routedAliasRanges"}"#)]
 #[kube(printcolumn = r#"{"name":"Services","type":"string","jsonPath":".spec.serviceRanges"}"#)]
 #[kube(
@@ -84,8 +88,11 @@ pub struct LocalGateway {
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerClusterSpec {
     pub index: u16,
-    /// Whether traffic to the ranges is carried. Otherwise it is refused, never sent in the clear.
+    /// Whether each accepts the other. Otherwise traffic is refused, never sent in the clear.
     pub routed: bool,
+    pub mode: PeerMode,
+    /// The release of Tombolo that it runs.
+    pub version: String,
     /// The revision of the advertisement that last changed this. An older one is out of date.
     pub revision: i64,
     pub transit_ranges: Vec<Range>,
@@ -102,6 +109,17 @@ pub struct PeerClusterSpec {
     pub sees_us: Sight,
     pub relays: bool,
     pub gateways: Vec<Gateway>,
+}
+
+/// What this cluster's administrator has chosen for another member.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PeerMode {
+    #[default]
+    Route,
+    // Its tunnels are probed, and its ranges are left to the host's own routes.
+    Standby,
+    Block,
 }
 
 /// How another member sees this cluster's pods.
@@ -259,6 +277,28 @@ impl PeerClusterSpec {
         self.transit_ranges.iter().chain(&self.pod_ranges).chain(&self.routed_alias_ranges).copied()
     }
 
+    pub fn has_tunnels(&self) -> bool {
+        self.routed && self.mode != PeerMode::Block
+    }
+
+    /// Whether this cluster sends its pods' traffic there.
+    pub fn is_carried(&self) -> bool {
+        self.routed && self.mode == PeerMode::Route
+    }
+
+    /// Whether one of its ranges is sent into the tunnels. Probes and trials go on in standby.
+    pub fn carries(&self, range: Range) -> bool {
+        self.is_carried() || (self.has_tunnels() && self.transit_ranges.contains(&range))
+    }
+
+    /// The ranges that must not fall to the host's own routes. No other network knows an alias.
+    pub fn guarded_ranges(&self) -> impl Iterator<Item = Range> {
+        let is_ours = |range: &Range| {
+            self.transit_ranges.contains(range) || self.routed_alias_ranges.contains(range)
+        };
+        self.ranges().filter(move |range| self.mode != PeerMode::Standby || is_ours(range))
+    }
+
     pub fn is_accepted(&self) -> bool {
         !self.pod_ranges.is_empty() || !self.routed_alias_ranges.is_empty()
     }
@@ -274,6 +314,18 @@ impl PeerClusterSpec {
         let mut all = Vec::from_iter(unchanged.chain(self.aliases.iter().copied()));
         all.sort();
         all
+    }
+}
+
+impl PeerMode {
+    pub const ALL: [Self; 3] = [Self::Route, Self::Standby, Self::Block];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Route => "route",
+            Self::Standby => "standby",
+            Self::Block => "block",
+        }
     }
 }
 

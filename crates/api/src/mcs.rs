@@ -18,8 +18,12 @@ use serde::{Deserialize, Serialize};
 use crate::{local::Conditions, names};
 
 pub const ZONE: &str = "clusterset.local";
-/// Named in the zone's SOA, by which a query can tell Tombolo from another server of the zone.
+/// The part of the zone that holds the services.
+pub const SERVICE_ZONE: &str = "svc.clusterset.local";
 pub const NAME_SERVER: &str = "tombolo.clusterset.local.";
+/// Its TXT record is [`NAME_SERVER`], by which a query can tell Tombolo from another server of the zone.
+pub const PROOF_NAME: &str = "_tombolo.svc.clusterset.local.";
+
 /// On imported EndpointSlices.
 pub const SERVICE_NAME_LABEL: &str = "multicluster.kubernetes.io/service-name";
 pub const SOURCE_CLUSTER_LABEL: &str = "multicluster.kubernetes.io/source-cluster";

@@ -10,6 +10,8 @@ pub const RELEASE: &str = "tombolo";
 pub const LOCAL_CLUSTER: &str = "local";
 pub const SETTINGS_CONFIG_MAP: &str = "tombolo-settings";
 pub const SETTINGS_KEY: &str = "settings.json";
+/// Each member's mode, where one was chosen. It is not Helm's, so an upgrade leaves it be.
+pub const PEERS_CONFIG_MAP: &str = "tombolo-peers";
 /// In a member it holds the invitation. On the broker, the invitation lasts only while this does.
 pub const INVITATION_SECRET: &str = "tombolo-invitation";
 pub const INVITATION_KEY: &str = "invitation";
@@ -37,6 +39,10 @@ pub const LEAVE_ANNOTATION: &str = "tombolo.dev/leave";
 
 /// On a ServiceExport: which clusters get its traffic first.
 pub const PREFER_ANNOTATION: &str = "tombolo.dev/prefer";
+/// On a Membership that the broker chart's values declare.
+pub const DECLARED_LABEL: &str = "tombolo.dev/declared";
+/// On a ServiceImport, with `services.dns.clusterNames`: `CLUSTER=IP` for each ClusterIP that is routed.
+pub const CLUSTER_IPS_ANNOTATION: &str = "tombolo.dev/cluster-ips";
 /// On what the controller makes outside its own namespace.
 pub const MANAGED_LABEL: &str = "tombolo.dev/managed";
 

@@ -24,8 +24,21 @@ pub struct Settings {
     pub overlaps: Overlaps,
     /// Find the pods that are outside their node's `spec.podCIDR`.
     pub watch_pods: bool,
+    /// The members whose mode nobody has chosen are in standby.
+    pub standby: bool,
+    pub broker: BrokerSettings,
     pub gateway: GatewaySettings,
     pub services: ServiceSettings,
+}
+
+/// For a broker that has changed since the invitation was written.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BrokerSettings {
+    /// Replaces the invitation's.
+    pub url: String,
+    /// PEM, trusted beside the invitation's.
+    pub certificate_authority: String,
 }
 
 /// Where other members' pods and Services may be seen as they are.
@@ -107,9 +120,11 @@ pub struct GatewaySettings {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ServiceSettings {
     pub enabled: bool,
+    /// Replace the imports and the names that another implementation serves, but not Karmada's.
+    pub take_over: bool,
     pub crds: Crds,
     /// For the services whose exports state none.
     pub prefer: Preference,
@@ -151,6 +166,9 @@ pub struct ImportSettings {
 pub struct DnsSettings {
     #[serde(rename = "configureCoreDNS")]
     pub configure_core_dns: bool,
+    /// Serve `CLUSTER.SERVICE.NAMESPACE` too.
+    #[serde(rename = "clusterNames")]
+    pub cluster_names: bool,
 }
 
 impl Network {

@@ -31,6 +31,10 @@ pub struct SharedServiceSpec {
     /// Plain text, so that a reader can pass over a preference that it does not understand.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prefer: Option<String>,
+    /// The Service's own, in the exporter.
+    #[serde(default, rename = "clusterIPs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>", length(max = 2))]
+    pub cluster_ips: Vec<IpAddr>,
 }
 
 /// One EndpointSlice of an exported service. Its name is `SERVICE.NAMESPACE.ID`.

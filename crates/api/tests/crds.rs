@@ -3,7 +3,9 @@
 
 use std::{env, fs, path::Path};
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+};
 use kube::{CustomResourceExt, ResourceExt};
 use tombolo_api::{broker::*, local::*, shared::*};
 
@@ -25,11 +27,32 @@ fn check(chart: &str, crds: Vec<CustomResourceDefinition>) {
     );
 }
 
+/// Members that are newer than the broker pass their new fields through it.
+fn open(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    fn keep_unknown(schema: &mut JSONSchemaProps) {
+        if let Some(properties) = &mut schema.properties {
+            schema.x_kubernetes_preserve_unknown_fields = Some(true);
+            properties.values_mut().for_each(keep_unknown);
+        }
+        if let Some(JSONSchemaPropsOrArray::Schema(items)) = &mut schema.items {
+            keep_unknown(items);
+        }
+    }
+    let root = crd.spec.versions[0].schema.as_mut().unwrap().open_api_v3_schema.as_mut().unwrap();
+    keep_unknown(root.properties.as_mut().unwrap().get_mut("spec").unwrap());
+    crd
+}
+
 #[test]
 fn the_broker_chart_holds_the_current_crds() {
     check(
         "tombolo-broker",
-        vec![Membership::crd(), Advertisement::crd(), SharedService::crd(), SharedSlice::crd()],
+        vec![
+            Membership::crd(),
+            open(Advertisement::crd()),
+            open(SharedService::crd()),
+            open(SharedSlice::crd()),
+        ],
     );
 }
 

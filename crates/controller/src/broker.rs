@@ -1,5 +1,6 @@
 //! A member's side of the broker.
 
+mod client;
 mod credential;
 mod link;
 mod session;

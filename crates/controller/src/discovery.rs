@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
+use tombolo_api::local::PeerMode;
 
 use kube::{Client, ResourceExt};
 use tokio::{
@@ -78,12 +79,16 @@ impl Discovery {
             (None, _) => (None, BTreeMap::new()),
         };
         self.note_reached(reached);
-        let accepted = objects.peers.list().into_iter().filter(|peer| peer.spec.is_accepted());
+        let accepted = objects
+            .peers
+            .list()
+            .into_iter()
+            .filter(|peer| peer.spec.is_accepted() && peer.spec.mode != PeerMode::Block);
         let peers = accepted.map(|peer| {
             let name = peer.name_any();
             let namespace =
                 namespaces.remove(&name).unwrap_or_else(|| names::member_namespace(&name));
-            let reachable = peer.spec.routed && self.lately_reached.contains_key(&name);
+            let reachable = peer.spec.is_carried() && self.lately_reached.contains_key(&name);
             let on_broker = condition::find(Conditions::of(&peer.status), ON_BROKER);
             let is_missing =
                 on_broker.is_some_and(|condition| condition.reason == reason::FORGOTTEN);
@@ -92,6 +97,7 @@ impl Discovery {
                 Peer {
                     name,
                     pods: peer.spec.pods_as_seen(),
+                    service_ranges: peer.spec.service_ranges.clone(),
                     reachable,
                     is_forgotten: on_broker.is_some(),
                     is_missing,

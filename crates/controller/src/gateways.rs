@@ -63,9 +63,9 @@ impl Gateways {
                 .await
                 .map(|()| Vec::new());
         }
-        let refusal = label(objects, settings, &self.vigil).await?;
-        // With the labels that were just set.
-        self.give_slots(objects, cluster, settings, &objects.node_facts(), layout).await?;
+        let mut nodes = nodes.to_vec();
+        let refusal = label(objects, &mut nodes, settings, &self.vigil).await?;
+        self.give_slots(objects, cluster, settings, &nodes, layout).await?;
         note_path_mtus(objects, cluster);
         let keys = rotation::advance(
             &mut cluster.gateways,
@@ -139,23 +139,23 @@ impl Gateways {
 }
 
 /// Gives Tombolo's gateway label to the nodes that `choice` leads to, and to no others.
-/// Without the right to, it says what the user must do.
+/// Without the right to, it says what the user must do. `nodes` follow the labels.
 pub async fn label(
     objects: &Objects,
+    nodes: &mut [NodeFacts],
     choice: &GatewaySettings,
     vigil: &Vigil,
 ) -> Result<Option<Verdict>> {
-    let candidates: Vec<_> = objects
-        .node_facts()
-        .into_iter()
+    let candidates: Vec<_> = nodes
+        .iter()
         .map(|n| choice::Candidate {
             fitness: vigil.fitness(&n.name),
             reaches: vigil.members_via(&n.name),
-            ..n.as_gateway
+            ..n.as_gateway.clone()
         })
         .collect();
     let chosen = choice::chosen(&candidates, choice);
-    for candidate in &candidates {
+    for (candidate, facts) in candidates.iter().zip(nodes) {
         let Some(node) = objects.nodes.get(&candidate.name) else { continue };
         let marked = node.annotations().contains_key(CHOSEN_ANNOTATION);
         let (label, mark) = match (chosen.contains(candidate.name.as_str()), candidate.label) {
@@ -180,8 +180,8 @@ pub async fn label(
                 );
                 return Ok(Some(Verdict::bad("Forbidden", cure)));
             }
-            patched => patched?,
-        };
+            patched => NodeFacts::of(&*patched?).into_iter().for_each(|patched| *facts = patched),
+        }
     }
     Ok(None)
 }

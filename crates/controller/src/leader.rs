@@ -2,6 +2,8 @@
 //! member's advertisement out.
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use tombolo_api::condition::MODES_ACCEPTED;
+use tombolo_plan::modes::Modes;
 
 use anyhow::Result;
 use k8s_openapi::api::{core::v1::ConfigMap, networking::v1::ServiceCIDR};
@@ -47,8 +49,7 @@ struct Leader {
     survey: Option<(Survey, Instant)>,
     service_cidrs: Option<Mirror<ServiceCIDR>>,
     pod_network: PodNetwork,
-    /// As last planned from.
-    layout: Option<Layout>,
+
     offers: Offers,
     link: Option<Link>,
     discovery: Discovery,
@@ -57,8 +58,6 @@ struct Leader {
 
 const RESURVEY: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
-/// Bounds the work that pods cause by changing.
-const BETWEEN_LAYOUTS: Duration = Duration::from_millis(100);
 
 pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
     let wakeup = Wakeup::default();
@@ -69,7 +68,7 @@ pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
         offers: Offers::watch(&client, &wakeup),
         service_cidrs: None,
         pod_network: PodNetwork::default(),
-        layout: None,
+
         client,
         wakeup,
         objects,
@@ -102,19 +101,10 @@ pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
 }
 
 impl Leader {
-    async fn news(&self) {
-        let new_layout = async {
-            loop {
-                self.pod_network.changed.notified().await;
-                if self.pod_network.layout(&self.objects.node_facts()) != self.layout {
-                    break;
-                }
-                sleep(BETWEEN_LAYOUTS).await;
-            }
-        };
+    async fn news(&mut self) {
         tokio::select! {
             () = self.wakeup.notified() => {}
-            () = new_layout => {}
+            () = self.pod_network.changed() => {}
         }
     }
 
@@ -133,7 +123,8 @@ impl Leader {
         if cluster.leaving && !leaving {
             cluster = LocalClusterSpec::default();
         }
-        let roster = self.roster(&cluster, &survey);
+        let settings = read_settings(&settings_map);
+        let roster = self.roster(&cluster, &survey, settings.as_ref().ok());
         if leaving {
             let imports_are_gone = self.discovery.retire();
             return leave::step(
@@ -148,12 +139,11 @@ impl Leader {
         leave::set_owner(&self.objects, None).await?;
 
         let was_member = !cluster.member.is_empty();
-        let verdicts = match read_settings(&settings_map) {
+        let verdicts = match settings {
             Ok(settings) => {
                 let nodes = self.objects.node_facts();
-                self.pod_network.follow(&self.client, &settings, &survey);
-                self.layout = self.pod_network.layout(&nodes);
-                let Some(layout) = self.layout.clone() else { return Ok(()) };
+                self.pod_network.follow(&self.client, &settings, &survey, &self.wakeup);
+                let Some(layout) = self.pod_network.layout(&nodes) else { return Ok(()) };
                 self.take_part(&mut cluster, &settings, &survey, (&nodes, &layout), roster).await?
             }
             Err(problem) => vec![(JOINED, problem)],
@@ -195,6 +185,7 @@ impl Leader {
         if let Some((roster, invitation)) = roster.as_ref().ok().zip(invitation) {
             cluster.member.clone_from(&invitation.member);
             cluster.cluster_set.clone_from(&invitation.cluster_set);
+            cluster.broker_version.clone_from(&roster.broker_version);
             cluster.index = roster.membership.index;
             cluster.transit_ranges.clone_from(&roster.membership.transit_ranges);
             cluster.alias_ranges.clone_from(&roster.membership.alias_ranges);
@@ -202,6 +193,7 @@ impl Leader {
                 roster.listing.own.iter().map(|own| own.revision).fold(cluster.revision, i64::max);
         }
         cluster.network = settings.network;
+        cluster.version = VERSION.into();
         cluster.pod_ranges.clone_from(&local.pod_ranges);
         cluster.service_ranges.clone_from(&local.service_ranges);
         let without_room = self.place_aliases(cluster, layout, roster.as_ref().ok());
@@ -211,6 +203,9 @@ impl Leader {
         if cluster.member.is_empty() {
             self.objects.save_peers(BTreeMap::new(), BTreeMap::new()).await?;
         }
+        let modes = self.objects.modes(settings);
+        self.objects.set_modes(&modes).await?;
+        verdicts.extend(modes.mistakes().map(|mistakes| (MODES_ACCEPTED, mistakes)));
         verdicts.extend(
             self.gateways
                 .assign(&self.objects, cluster, &settings.gateway, (nodes, layout), roster.is_ok())
@@ -224,7 +219,9 @@ impl Leader {
         );
         let shares_services = settings.services.enabled;
         let joined = match &roster {
-            Ok(roster) => self.exchange(cluster, &local, roster, survey, shares_services).await?,
+            Ok(roster) => {
+                self.exchange(cluster, &local, roster, survey, &modes, shares_services).await?
+            }
             Err(problem) => problem.clone(),
         };
         if shares_services && !cluster.member.is_empty() {
@@ -282,6 +279,7 @@ impl Leader {
         local: &Local,
         roster: &Roster,
         survey: &Survey,
+        modes: &Modes,
         shares_services: bool,
     ) -> Result<Verdict> {
         let (listing, before) = (&roster.listing, self.objects.peer_specs());
@@ -290,10 +288,19 @@ impl Leader {
         for (name, why) in &listing.unreadable {
             admitted.entry(name.clone()).or_insert_with(|| Admission::set_aside(name, why));
         }
+        for (name, admission) in &mut admitted {
+            admission.peer.mode =
+                modes.of(name, self.objects.peers.get(name).map(|peer| peer.spec.mode));
+        }
         self.objects.save_peers(admitted, kept).await?;
 
         let spec = AdvertisementSpec {
             cluster_uid: survey.cluster_uid.clone(),
+            account: self
+                .link
+                .as_ref()
+                .map(|link| link.invitation.service_account.clone())
+                .unwrap_or_default(),
             version: VERSION.into(),
             revision: cluster.revision,
             cable: cluster.network.cable,
@@ -326,20 +333,25 @@ impl Leader {
     }
 
     /// Keeps the link to the broker in step with the invitation. A bad one leaves the link be.
-    fn roster(&mut self, cluster: &LocalClusterSpec, survey: &Survey) -> Result<Roster, Verdict> {
+    fn roster(
+        &mut self,
+        cluster: &LocalClusterSpec,
+        survey: &Survey,
+        settings: Option<&Settings>,
+    ) -> Result<Roster, Verdict> {
         let secret = self.objects.invitation.list().pop();
-        let bytes =
-            secret.as_ref().and_then(|secret| secret.data.as_ref()?.get(names::INVITATION_KEY));
-        let invitation = match bytes {
-            Some(bytes) => Invitation::parse(&bytes.0).map_err(|error| error.to_string()),
-            None => Err(format!(
-                "the Secret with the invitation is missing, or lacks the key `{}`: install again, or make the one that the value invitationSecret names",
-                names::INVITATION_KEY
-            )),
-        };
+        let invitation = match secret.as_ref().and_then(|secret| secret.data.as_ref()) {
+ Some(data) => Invitation::from_secret(data).map_err(|error| error.to_string()),
+ None => Err("the Secret with the invitation is missing: install again, or make the one that the value invitationSecret names".into()),
+};
         let invitation =
             invitation.map_err(|message| Verdict::bad("InvalidInvitation", message))?;
         survey::check_invitation(cluster, &invitation)?;
+        let invitation = match (settings, &self.link) {
+            (Some(settings), _) => invitation.amended(&settings.broker),
+            (None, Some(link)) => link.invitation.clone(),
+            (None, None) => invitation,
+        };
         let link = self.link.take().filter(|link| link.invitation == invitation);
         let start = || Link::start(&self.client, invitation, &survey.cluster_uid, &self.wakeup);
         self.link.insert(link.unwrap_or_else(start)).roster()

@@ -34,9 +34,13 @@ pub async fn step(
         return set_owner(objects, settings.owner_ref(&())).await;
     }
     let none = GatewaySettings { count: 0, ..GatewaySettings::default() };
-    let labels = gateways::label(objects, &none, &Vigil::default()).await?;
+    let labels =
+        gateways::label(objects, &mut objects.node_facts(), &none, &Vigil::default()).await?;
     objects.save_peers(BTreeMap::new(), BTreeMap::new()).await?;
     sync(&objects.gateways, BTreeMap::new(), GatewayNode::new).await?;
+    for modes in objects.modes.list() {
+        objects.modes.delete(&modes).await?;
+    }
 
     let (busy, dead) = unclean_nodes(objects);
     let left = match on_broker {

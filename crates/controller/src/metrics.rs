@@ -1,6 +1,7 @@
 //! The metrics of the controller that leads. A follower has none of them but `leader`.
 
 use std::collections::BTreeSet;
+use tombolo_api::local::PeerMode;
 
 use kube::ResourceExt;
 use tombolo_api::local::Conditions;
@@ -38,7 +39,11 @@ impl LeaderMetrics {
         );
         ROUTED.replace(peers.iter().map(|peer| ([peer.name_any()], peer.spec.routed.into())));
         REACHED.replace(
-            peers.iter().map(|peer| ([peer.name_any()], reached.contains(&peer.name_any()).into())),
+            // A blocked member is no cause for an alert.
+            peers
+                .iter()
+                .filter(|peer| peer.spec.mode != PeerMode::Block)
+                .map(|peer| ([peer.name_any()], reached.contains(&peer.name_any()).into())),
         );
         let credential =
             objects.credential.list().pop().and_then(|secret| Credential::in_secret(&secret));

@@ -1,6 +1,8 @@
 //! The local objects that the leader reads and writes.
 
 use std::{collections::BTreeMap, sync::Arc};
+use tombolo_api::settings::Settings;
+use tombolo_plan::modes::Modes;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -24,6 +26,7 @@ use crate::nodes::NodeFacts;
 
 pub struct Objects {
     pub settings: Mirror<ConfigMap>,
+    pub modes: Mirror<ConfigMap>,
     pub invitation: Mirror<Secret>,
     pub credential: Mirror<Secret>,
     pub cluster: Mirror<LocalCluster>,
@@ -37,6 +40,7 @@ impl Objects {
     pub fn watch(client: &Client, invitation_secret: &str, wakeup: &Wakeup) -> Self {
         Self {
             settings: Mirror::ours(client, Some(names::SETTINGS_CONFIG_MAP), wakeup),
+            modes: Mirror::ours(client, Some(names::PEERS_CONFIG_MAP), wakeup),
             invitation: Mirror::ours(client, Some(invitation_secret), wakeup),
             credential: Mirror::ours(client, Some(names::CREDENTIAL_SECRET), wakeup),
             cluster: Mirror::ours(client, Some(names::LOCAL_CLUSTER), wakeup),
@@ -49,6 +53,7 @@ impl Objects {
 
     pub fn are_loaded(&self) -> bool {
         self.settings.is_loaded()
+            && self.modes.is_loaded()
             && self.invitation.is_loaded()
             && self.credential.is_loaded()
             && self.cluster.is_loaded()
@@ -90,6 +95,18 @@ impl Objects {
         };
         let specs: BTreeMap<_, _> = nodes.iter().filter_map(spec).collect();
         sync(&self.transit_nodes, specs.clone(), TransitNode::new).await.map(|()| specs)
+    }
+
+    pub fn modes(&self, settings: &Settings) -> Modes {
+        let chosen = self.modes.get(names::PEERS_CONFIG_MAP).and_then(|map| map.data.clone());
+        Modes { chosen: chosen.unwrap_or_default(), standby: settings.standby }
+    }
+
+    /// It needs no broker.
+    pub async fn set_modes(&self, modes: &Modes) -> Result<()> {
+        let mut peers = self.peer_specs();
+        peers.iter_mut().for_each(|(name, peer)| peer.mode = modes.of(name, Some(peer.mode)));
+        sync(&self.peers, peers, PeerCluster::new).await
     }
 
     pub fn peer_specs(&self) -> BTreeMap<String, PeerClusterSpec> {

@@ -158,11 +158,11 @@ impl Offers {
         network: &Network,
     ) -> Vec<(Host, u16)> {
         let port = network.lane_port(lane);
-        let mapped = |first: u16| first.saturating_add(port - network.lane_port(0));
+
         let annotated = node
             .public_addresses
             .iter()
-            .map(|public| (public.host.clone(), public.first_port.map_or(port, mapped)));
+            .map(|public| (public.host.clone(), public.port(network, lane)));
         let services = self.services.list();
         let balancers = services.iter().filter(|service| slot_of(service) == Some(slot));
         let ingresses = balancers

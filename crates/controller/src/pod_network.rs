@@ -11,17 +11,21 @@ use kube::{
 use serde::{Deserialize, Deserializer, Serialize};
 use tombolo_api::{Range, settings::Settings};
 use tombolo_daemon::{
-    Mirror, Object, OnBreak, Wakeup,
+    Grouping, Mirror, Object, OnBreak, Queue, Wakeup,
     api::{bounded, found},
 };
-use tombolo_plan::layout::{ByNode, Layout};
+use tombolo_plan::{
+    census::{Census, Resident},
+    layout::{ByNode, Layout},
+};
 
 use crate::{nodes::NodeFacts, survey::Survey};
 
-/// Pods change far more often than the layout, so they have a wakeup of their own.
 #[derive(Default)]
 pub struct PodNetwork {
-    pub changed: Wakeup,
+    census: Census,
+    /// The nodes whose pods have changed since the census last heard.
+    changed: [Queue; 1],
     pods: Option<Mirror<PodAddresses>>,
     blocks: Option<Mirror<BlockAffinity>>,
 }
@@ -76,16 +80,60 @@ struct BlockSpec {
 
 impl PodNetwork {
     /// Starts and stops the watches.
-    pub fn follow(&mut self, client: &Client, settings: &Settings, survey: &Survey) {
-        self.pods =
-            settings.watch_pods.then(|| kept_or_new(self.pods.take(), client, &self.changed));
-        self.blocks =
-            survey.cni.is_calico.then(|| kept_or_new(self.blocks.take(), client, &self.changed));
+    pub fn follow(
+        &mut self,
+        client: &Client,
+        settings: &Settings,
+        survey: &Survey,
+        wakeup: &Wakeup,
+    ) {
+        let grouping = Grouping {
+            client,
+            labels: "",
+            queues: &self.changed,
+            loaded: wakeup,
+            on_break: OnBreak::Reload,
+        };
+        if settings.watch_pods {
+            self.pods.get_or_insert_with(|| grouping.mirror(PodAddresses::node));
+        } else if self.pods.take().is_some() {
+            self.census = Census::default();
+        }
+        let watch = || Mirror::all(client, wakeup, OnBreak::Reload);
+        self.blocks = survey.cni.is_calico.then(|| self.blocks.take().unwrap_or_else(watch));
+    }
+
+    /// Returns when pods have changed the layout, which few do. Safe to cancel.
+    pub async fn changed(&mut self) {
+        loop {
+            self.changed[0].filled().await;
+            if self.count() {
+                return;
+            }
+        }
     }
 
     /// Nothing until the watches have loaded.
-    pub fn layout(&self, nodes: &[NodeFacts]) -> Option<Layout> {
-        Some(layout(nodes, &listed(self.blocks.as_ref())?, listed(self.pods.as_ref())?))
+    pub fn layout(&mut self, nodes: &[NodeFacts]) -> Option<Layout> {
+        if !is_known(self.pods.as_ref()) || !is_known(self.blocks.as_ref()) {
+            return None;
+        }
+        self.count();
+        Some(
+            self.census
+                .layout(given(nodes, &self.blocks.as_ref().map(Mirror::list).unwrap_or_default())),
+        )
+    }
+
+    fn count(&mut self) -> bool {
+        let mut any_matters = false;
+        for node in self.changed[0].take_all() {
+            let pods = self.pods.as_ref().map(|pods| pods.group(&node)).unwrap_or_default();
+            any_matters |= self
+                .census
+                .set_residents(&node, pods.iter().flat_map(|pod| pod.residents()).collect());
+        }
+        any_matters
     }
 
     /// The layout now, without a watch.
@@ -95,11 +143,37 @@ impl PodNetwork {
         survey: &Survey,
         nodes: &[NodeFacts],
     ) -> Result<Layout> {
-        Ok(layout(
-            nodes,
-            &read_all(client, survey.cni.is_calico).await?,
-            read_all(client, settings.watch_pods).await?,
-        ))
+        let (mut census, mut by_node) =
+            (Census::default(), BTreeMap::<String, Vec<Resident>>::new());
+        for pod in read_all::<PodAddresses>(client, settings.watch_pods).await? {
+            if let Some(node) = pod.node() {
+                by_node.entry(node).or_default().extend(pod.residents());
+            }
+        }
+        for (node, residents) in by_node {
+            census.set_residents(&node, residents);
+        }
+        Ok(census.layout(given(nodes, &read_all(client, survey.cni.is_calico).await?)))
+    }
+}
+
+impl PodAddresses {
+    /// Nothing, if it holds no address of the pod network.
+    fn node(&self) -> Option<String> {
+        let has_ended = ["Succeeded", "Failed"].contains(&self.status.phase.as_str());
+        (!self.spec.host_network && !has_ended && !self.status.pod_ips.is_empty())
+            .then(|| self.spec.node_name.clone())
+    }
+
+    fn residents(&self) -> impl Iterator<Item = Resident> {
+        let is_staying = self.metadata.deletion_timestamp.is_none();
+        let created =
+            self.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
+        self.status.pod_ips.iter().map(move |address| Resident {
+            address: address.ip,
+            is_staying,
+            created,
+        })
     }
 }
 
@@ -132,11 +206,7 @@ impl Resource for BlockAffinity {
     }
 }
 
-fn layout(
-    nodes: &[NodeFacts],
-    blocks: &[Arc<BlockAffinity>],
-    mut pods: Vec<Arc<PodAddresses>>,
-) -> Layout {
+fn given(nodes: &[NodeFacts], blocks: &[Arc<BlockAffinity>]) -> ByNode {
     let own =
         |node: &NodeFacts| if blocks.is_empty() { node.pod_ranges.clone() } else { Vec::new() };
     let mut given: ByNode = nodes.iter().map(|node| (node.name.clone(), own(node))).collect();
@@ -147,31 +217,11 @@ fn layout(
     {
         given.get_mut(node).into_iter().for_each(|ranges| ranges.push(*cidr));
     }
-    pods.retain(|pod| {
-        !pod.spec.host_network && !["Succeeded", "Failed"].contains(&pod.status.phase.as_str())
-    });
-    // An address may still be listed for the pod that had it before.
-    pods.sort_by_key(|pod| {
-        (pod.metadata.deletion_timestamp.is_none(), pod.metadata.creation_timestamp.clone())
-    });
-    let addresses = pods.iter().flat_map(|pod| {
-        pod.status.pod_ips.iter().map(|address| (address.ip, pod.spec.node_name.clone()))
-    });
-    Layout::new(given, &addresses.collect::<BTreeMap<_, _>>())
+    given
 }
 
-fn kept_or_new<K: Object>(
-    mirror: Option<Mirror<K>>,
-    client: &Client,
-    wakeup: &Wakeup,
-) -> Mirror<K> {
-    mirror.unwrap_or_else(|| Mirror::all(client, wakeup, OnBreak::Reload))
-}
-
-fn listed<K: Object>(mirror: Option<&Mirror<K>>) -> Option<Vec<Arc<K>>> {
-    mirror.map_or(Some(Vec::new()), |mirror| {
-        (mirror.is_loaded() || mirror.kind_is_missing()).then(|| mirror.list())
-    })
+fn is_known<K: Object>(mirror: Option<&Mirror<K>>) -> bool {
+    mirror.is_none_or(|mirror| mirror.is_loaded() || mirror.kind_is_missing())
 }
 
 async fn read_all<K: Object>(client: &Client, is_wanted: bool) -> Result<Vec<Arc<K>>> {

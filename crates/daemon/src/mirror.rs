@@ -61,7 +61,7 @@ pub struct Grouping<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnBreak {
     Reload,
-    /// It keeps what it has, for good, and says so.
+    /// It keeps what it has, for good, and says so. It does that too when its CRD is being deleted.
     Freeze,
 }
 

@@ -37,9 +37,15 @@ impl Queue {
         }
     }
 
-    /// Forgets the waiting keys, and says whether there were any.
-    pub fn clear(&self) -> bool {
-        !std::mem::take(&mut *lock(&self.0.waiting)).0.is_empty()
+    /// For a caller that does not [`Self::serve`]. Safe to cancel.
+    pub async fn filled(&self) {
+        while lock(&self.0.waiting).0.is_empty() {
+            self.0.added.notified().await;
+        }
+    }
+
+    pub fn take_all(&self) -> BTreeSet<String> {
+        std::mem::take(&mut *lock(&self.0.waiting)).1
     }
 
     /// If many keys are waiting, says so, and brings `key` back after them all.

@@ -1,5 +1,8 @@
-//! One nftables table, replaced whole in one transaction when it differs.
+//! One nftables table, written anew when it differs.
 
+mod script;
+
+use self::script::Script;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -39,12 +42,7 @@ impl OwnedTable {
         };
         if !unchanged {
             tracing::info!("writing nftables table {name}");
-            let table = contents.map(|contents| format!("table inet {name} {{{contents}}}\n"));
-            let script = format!(
-                "table inet {name}\ndelete table inet {name}\n{}",
-                table.unwrap_or_default()
-            );
-            program::run("nft", &["-f", "-"], &script).await?;
+            self.write(contents).await?;
             let listing = self.listing().await?;
             // Whoever deleted it again at once must not make its absence the expected state.
             let listing = listing.or(contents.map(str::to_owned));
@@ -54,6 +52,32 @@ impl OwnedTable {
         }
         self.trusted = true;
         Ok(())
+    }
+
+    async fn write(&self, contents: Option<&str>) -> Result<()> {
+        let run = async |script: &str| program::run("nft", &["-f", "-"], script).await.map(drop);
+        let Some(contents) = contents else { return run(&script::delete(self.name)).await };
+        let script = Script::new(self.name, contents);
+        // Of a table that someone else has changed, nothing is kept.
+        let has_drifted = self
+            .applied
+            .as_ref()
+            .is_some_and(|applied| applied.contents.as_deref() == Some(contents));
+        if !has_drifted && let Some(listing) = self.listing().await? {
+            let updated = async {
+                for step in script.update(&listing) {
+                    run(&step).await?;
+                }
+                anyhow::Ok(())
+            };
+            match updated.await {
+                Ok(()) => return Ok(()),
+                Err(error) => {
+                    tracing::warn!("replacing the table, since it cannot be updated: {error:#}")
+                }
+            }
+        }
+        run(&script.replace()).await
     }
 
     pub async fn listing(&self) -> Result<Option<String>> {
@@ -80,4 +104,58 @@ pub async fn counters(owner: Owner, set: &str) -> Result<BTreeMap<String, u64>> 
         Some((element["val"].as_str()?.to_owned(), element["counter"]["bytes"].as_u64()?))
     };
     Ok(elements.filter_map(counter).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        net::UdpSocket,
+        sync::atomic::{AtomicBool, Ordering},
+        thread,
+        time::{Duration, Instant},
+    };
+
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+
+    static IS_OVER: AtomicBool = AtomicBool::new(false);
+
+    /// Needs root, for a network namespace of its own.
+    #[tokio::test]
+    async fn no_packet_meets_an_empty_set_while_the_table_changes_and_nothing_stale_stays() {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        program::run("ip", &["link", "set", "lo", "up"], "").await.unwrap();
+        let judge = "table inet judge { chain in { type filter hook input priority 0; meta mark 1 counter drop; counter drop; }; }";
+        let contents = |round: u8| {
+            format!(
+                "\nchain only-{round} {{\n}}\nchain in {{\ntype filter hook prerouting priority raw\nip saddr {{ 10.{round}.0.0/16, 127.0.0.0/24 }} meta mark set 1\n}}\n"
+            )
+        };
+        let mut table = OwnedTable::new("ours");
+        table.apply(Some(&contents(0))).await.unwrap();
+        program::run("nft", &[judge], "").await.unwrap();
+        let flood = thread::spawn(|| {
+            let (socket, started) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Instant::now());
+            while !IS_OVER.load(Ordering::Relaxed) && started.elapsed() < Duration::from_secs(60) {
+                socket.send_to(b"", "127.0.0.1:9").unwrap();
+            }
+        });
+        for round in 1..=30 {
+            table.apply(Some(&contents(round))).await.unwrap();
+        }
+        IS_OVER.store(true, Ordering::Relaxed);
+        flood.join().unwrap();
+
+        let counted = program::run("nft", &["list", "table", "inet", "judge"], "").await.unwrap();
+        let is_zero =
+            Vec::from_iter(counted.split("packets ").skip(1).map(|rest| rest.starts_with("0 ")));
+        assert_eq!(is_zero, [false, true], "{counted}");
+        let listing = table.listing().await.unwrap().unwrap();
+        assert_eq!(
+            ["chain only-", "set ranges-"].map(|head| listing.matches(head).count()),
+            [1, 1],
+            "{listing}"
+        );
+    }
 }

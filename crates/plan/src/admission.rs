@@ -8,6 +8,7 @@ mod pods;
 mod tests;
 
 use std::{collections::BTreeMap, net::IpAddr};
+use tombolo_api::local::PeerMode;
 
 use tombolo_api::{
     Alias, Family, Range,
@@ -108,7 +109,12 @@ pub fn admit(
         let mut admission = conclude(local, member, (&claims, &keys), refusal, note);
         // Most revisions only change a view of some third member, which must not wake every node.
         let is_same = |old: &&PeerClusterSpec| {
-            **old == PeerClusterSpec { revision: old.revision, ..admission.peer.clone() }
+            **old
+                == PeerClusterSpec {
+                    revision: old.revision,
+                    mode: old.mode,
+                    ..admission.peer.clone()
+                }
         };
         if let Some(old) = before.get(&member.name).filter(is_same) {
             admission.peer.revision = old.revision.min(admission.peer.revision);
@@ -231,6 +237,8 @@ fn conclude(
     let peer = PeerClusterSpec {
         index: member.membership.index,
         routed: routed.holds,
+        mode: PeerMode::default(),
+        version: theirs.version.clone(),
         revision: theirs.revision,
         transit_ranges: claims.held_by(name, Use::Transit),
         alias_ranges: member.membership.alias_ranges.clone(),

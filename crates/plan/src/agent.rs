@@ -43,7 +43,7 @@ pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> Hos
     }
     let own_transit =
         families.iter().flat_map(|family| transit::ranges(*family, &inputs.cluster.transit_ranges));
-    let guarded = inputs.remote_ranges().chain(own_transit).chain(inputs.alias_ranges_in_use());
+    let guarded = inputs.guarded_ranges().chain(own_transit).chain(inputs.alias_ranges_in_use());
     routes.extend(guarded.map(|range| Route::new(Table::Guard, range, Target::Unreachable)));
     for (name, peer) in inputs.routed_peers() {
         let gateways = gateways_toward(peer, inputs, reach);
@@ -53,7 +53,8 @@ pub fn plan(inputs: &NodeInputs, reach: &GatewayReach, underlay_mtu: u32) -> Hos
         }
         let measured = inputs.cluster.path_mtus.get(name).copied();
         let mtu = inputs.cable_mtu(underlay_mtu).min(measured.unwrap_or(u32::MAX));
-        routes.extend(peer.ranges().map(|range| over(range, &gateways, Some(mtu))));
+        let carried = peer.ranges().filter(|range| peer.carries(*range));
+        routes.extend(carried.map(|range| over(range, &gateways, Some(mtu))));
     }
     routes.retain(|route| families.contains(&route.destination.family()));
     let rules = |&family: &Family| {

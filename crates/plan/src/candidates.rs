@@ -4,6 +4,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     str::FromStr,
 };
+use tombolo_api::{Slot, settings::Network};
 
 use tombolo_api::{SLOTS, limits};
 
@@ -34,6 +35,12 @@ impl PublicAddress {
             }
         }
         (good, bad)
+    }
+
+    /// The port for the gateways that hold `remote_slot`.
+    pub fn port(&self, network: &Network, remote_slot: Slot) -> u16 {
+        let own = network.lane_port(remote_slot);
+        self.first_port.map_or(own, |first| first.saturating_add(own - network.lane_port(0)))
     }
 
     fn parse(text: &str) -> Option<Self> {

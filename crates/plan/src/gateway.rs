@@ -92,7 +92,8 @@ pub fn plan(inputs: &NodeInputs, facts: &LaneFacts, underlay_mtu: u32) -> HostPl
     let mut routes = routes_to_pods(inputs);
     // Deleting one device deletes a whole multipath route. Without these, packets from
     // tombolo.1 would then fall to the egress table, and circle between the gateways.
-    routes.extend(inputs.remote_ranges().map(|r| Route::new(Table::Lanes, r, Target::Unreachable)));
+    routes
+        .extend(inputs.guarded_ranges().map(|r| Route::new(Table::Lanes, r, Target::Unreachable)));
     for (member, peer) in inputs.routed_peers() {
         let lanes = lanes_to(member, peer, inputs);
         routes.extend(routes_to_peer(peer, &lanes, inputs, facts, cable_mtu));
@@ -196,7 +197,7 @@ fn routes_to_peer(
     let spread = peer.balanced_ranges().map(|range| over(range, &usable));
     // One remote gateway tracks a connection to a ClusterIP, so every sender must pick the same.
     let pinned = peer.service_ranges.iter().map(|&range| over(range, lowest));
-    spread.chain(pinned).collect()
+    spread.chain(pinned).filter(|route| peer.carries(route.destination)).collect()
 }
 
 fn routes_to_pods(inputs: &NodeInputs) -> BTreeSet<Route> {

@@ -66,15 +66,15 @@ impl NodeInputs {
             .iter()
             .chain(&self.cluster.service_ranges)
             .chain(&self.cluster.pod_ranges);
-        self.remote_ranges().chain(own.copied()).collect()
+        self.peers.values().flat_map(PeerClusterSpec::ranges).chain(own.copied()).collect()
     }
 
     pub(crate) fn routed_peers(&self) -> impl Iterator<Item = (&String, &PeerClusterSpec)> {
-        self.peers.iter().filter(|(_, peer)| peer.routed)
+        self.peers.iter().filter(|(_, peer)| peer.has_tunnels())
     }
 
-    pub(crate) fn remote_ranges(&self) -> impl Iterator<Item = Range> {
-        self.peers.values().flat_map(PeerClusterSpec::ranges)
+    pub(crate) fn guarded_ranges(&self) -> impl Iterator<Item = Range> {
+        self.peers.values().flat_map(PeerClusterSpec::guarded_ranges)
     }
 
     /// IPv4 always, since the probes use it.

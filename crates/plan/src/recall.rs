@@ -122,6 +122,7 @@ pub fn membership(name: &str, peer: &PeerClusterSpec) -> MembershipSpec {
 fn from_memory(name: &str, peer: &PeerClusterSpec, local: &Local) -> Member {
     let advertisement = AdvertisementSpec {
         revision: peer.revision,
+        version: peer.version.clone(),
         cable: local.cable,
         pod_ranges: Range::union(peer.pods_as_seen().iter().map(|alias| alias.real)),
         aliases: peer.aliases.clone(),

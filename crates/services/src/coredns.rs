@@ -42,16 +42,19 @@ const RELOAD: Duration = Duration::from_secs(150);
 
 pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, board: Board) {
     loop {
-        let configure = contexts.borrow_and_update().settings.dns.configure_core_dns;
+        let wishes = |context: &Context| {
+            (context.settings.dns.configure_core_dns, context.settings.take_over)
+        };
+        let (configure, take_over) = wishes(&contexts.borrow_and_update());
         tokio::select! {
-            never = keep(&client, configure, &board) => match never {},
-            Ok(_) = contexts.wait_for(|context| context.settings.dns.configure_core_dns != configure) => {}
+            never = keep(&client, configure, take_over, &board) => match never {},
+            Ok(_) = contexts.wait_for(|context| wishes(context) != (configure, take_over)) => {}
         }
     }
 }
 
 /// Unless told to `configure`, it only asks, and needs no right to the ConfigMaps.
-async fn keep(client: &Client, configure: bool, board: &Board) -> Infallible {
+async fn keep(client: &Client, configure: bool, take_over: bool, board: &Board) -> Infallible {
     let wakeup = Wakeup::default();
     let watch = |name| (name, Mirror::<ConfigMap>::within(client, NAMESPACE, Some(name), &wakeup));
     let mirrors: Vec<_> = CONFIG_MAPS.into_iter().filter(|_| configure).map(watch).collect();
@@ -72,7 +75,7 @@ async fn keep(client: &Client, configure: bool, board: &Board) -> Infallible {
             .iter()
             .filter_map(|(name, mirror)| Some((*name, ConfigMap::clone(&*mirror.get(name)?))));
         let configured = match configure {
-            true => wire(client, &maps.collect(), server, &mut backoff).await,
+            true => wire(client, &maps.collect(), server, take_over, &mut backoff).await,
             false => Verdict::good(LEFT_ALONE, ""),
         };
         let answer = proof::ask_cluster_dns().await;
@@ -113,8 +116,14 @@ pub async fn unwire(client: &Client) -> Result<()> {
     Ok(())
 }
 
-async fn wire(client: &Client, maps: &Maps, server: IpAddr, backoff: &mut Backoff) -> Verdict {
-    let (edits, verdict) = layout::wire(maps, server);
+async fn wire(
+    client: &Client,
+    maps: &Maps,
+    server: IpAddr,
+    take_over: bool,
+    backoff: &mut Backoff,
+) -> Verdict {
+    let (edits, verdict) = layout::wire(maps, server, take_over);
     if backoff.allows_attempt(!edits.is_empty(), Instant::now()) {
         let mut outcome = Ok(());
         for edit in edits {

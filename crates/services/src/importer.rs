@@ -1,6 +1,9 @@
 //! Makes one service's local objects match what the set exports.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Mutex};
+use tombolo_api::names::CLUSTER_IPS_ANNOTATION;
+use tombolo_daemon::lock;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -15,7 +18,7 @@ use tombolo_daemon::{Mirror, Object, Queue, api};
 
 use crate::{
     key::{self, Key},
-    plan::{Offer, export::is_foreign, import, merge},
+    plan::{Offer, import, merge},
     view::View,
     watches::Local,
 };
@@ -23,28 +26,46 @@ use crate::{
 const OLD_IP_ATTEMPTS: u32 = 20;
 const OLD_IP_PAUSE: Duration = Duration::from_millis(250);
 
-pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue) -> Result<()> {
+/// The IPs that each import has, so that one which someone else deletes comes back with them.
+#[derive(Default)]
+pub struct Addresses(Mutex<BTreeMap<String, Vec<IpAddr>>>);
+
+pub async fn reconcile(
+    key: Key<'_>,
+    view: &View,
+    queue: &Queue,
+    addresses: &Addresses,
+) -> Result<()> {
     let local = &*view.local;
-    let present = local.imports.group(&key.to_string()).pop();
-    let present = present.filter(|import| key::is_ours(&**import) && !is_foreign(&**import));
+    let found = local.imports.group(&key.to_string()).pop().filter(|import| view.may_write(import));
+    let present = found.clone().filter(|import| key::is_ours(&**import));
+    lock(&addresses.0)
+        .extend(present.as_ref().map(|import| (key.to_string(), import.spec.ips.clone())));
     let own = view.own_export(key).and_then(|(_, offer)| offer.ok());
     let Some(offers) = view.offers(key, own.clone()) else {
         return follow_what_is_known(key, view, present, own).await;
     };
     let is_welcome = local.has_namespace(key.namespace) && view.obstacle(key).is_none();
-    let families = import::families(&view.context.families, present.as_deref());
+    let ips = lock(&addresses.0).get(&key.to_string()).cloned().unwrap_or_default();
+    let families = import::families(&view.context.families, &ips);
     let Some(merged) = merge::merged(&offers, &families).filter(|_| is_welcome) else {
+        lock(&addresses.0).remove(&key.to_string());
         return remove(key, local, present).await;
     };
 
-    let mut wanted = import::import(key, &merged, present.as_deref());
+    let mut wanted = import::import(key, &merged, found.as_deref(), ips);
+    if view.context.settings.dns.cluster_names {
+        wanted
+            .annotations_mut()
+            .insert(CLUSTER_IPS_ANNOTATION.into(), import::cluster_ips(&offers));
+    }
     // A new import is born with its IP, which saves a write. A failure is met again below.
     if present.is_none()
         && let Ok(service) = derive_service(key, local, &merged.shape, &wanted, queue).await
     {
         wanted.spec.ips = import::ips(&service);
     }
-    let import = save(&local.imports, wanted, present).await?;
+    let import = save(&local.imports, wanted, found).await?;
     let stated = merged.prefer.as_ref().and_then(|text| text.parse().ok());
     let preferred = import::preferred(
         stated.as_ref().unwrap_or(&view.context.settings.prefer),

@@ -22,6 +22,7 @@ use std::{
     net::IpAddr,
     sync::{Arc, Mutex},
 };
+use tombolo_api::Range;
 
 use kube::Client;
 use tokio::sync::watch;
@@ -75,6 +76,8 @@ pub struct Peer {
     pub name: String,
     /// Its pod ranges, and where each is seen from here, in order.
     pub pods: Vec<Alias>,
+    /// Those that are routed from here.
+    pub service_ranges: Vec<Range>,
     pub reachable: bool,
     /// The broker has lost what this member told it.
     pub is_forgotten: bool,

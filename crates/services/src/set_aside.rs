@@ -24,6 +24,10 @@ impl SetAside {
         Self { board, changed: changed.clone(), notes: Mutex::default() }
     }
 
+    pub fn names_a_member(&self) -> bool {
+        lock(&self.notes).keys().any(|subject| !subject.contains('.'))
+    }
+
     pub fn retain(&self, is_wanted: impl Fn(&str) -> bool) {
         let unwanted =
             Vec::from_iter(lock(&self.notes).keys().filter(|subject| !is_wanted(subject)).cloned());

@@ -54,6 +54,7 @@ mod tests {
         let mut at = |second, replaced, is_forgotten| {
             let west = Peer {
                 name: "west".into(),
+                service_ranges: Vec::new(),
                 pods: Vec::new(),
                 reachable: true,
                 is_missing: false,

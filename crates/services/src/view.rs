@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
+use tombolo_api::mcs::ServiceImport;
 
 use kube::ResourceExt;
 use tombolo_api::{
@@ -60,7 +61,14 @@ impl View {
     pub fn offers(&self, key: Key, own: Option<Offer>) -> Option<Vec<Offer>> {
         let group = key.to_string();
         let current = self.remote.as_ref().filter(|_| !self.is_orphaned(&group))?;
-        let remote = self.context.peers.iter().filter_map(|(namespace, peer)| {
+        let exporters =
+            current.services.group(&group).into_iter().filter_map(|service| service.namespace());
+        // Whoever is noted as exporting too much may have just withdrawn this service.
+        let crowded = self.set_aside.names_a_member().then(|| self.context.peers.keys());
+        let others = self.former.keys().chain(crowded.into_iter().flatten());
+        let exporters = BTreeSet::from_iter(exporters.chain(others.cloned()));
+        let remote = exporters.iter().filter_map(|namespace| {
+            let peer = self.context.peers.get(namespace)?;
             let former = self
                 .former
                 .get(namespace)
@@ -82,11 +90,11 @@ impl View {
                 });
                 (slice.name_any(), spec)
             });
-            Some(Offer {
-                cluster: peer.name.clone(),
-                service: service.spec.clone(),
-                slices: slices.collect(),
-            })
+            let mut service = service.spec.clone();
+            service.cluster_ips.retain(|ip| {
+                peer.reachable && peer.service_ranges.iter().any(|range| range.contains(*ip))
+            });
+            Some(Offer { cluster: peer.name.clone(), service, slices: slices.collect() })
         });
         let (mut offers, mut notes) = (Vec::from_iter(own), Vec::new());
         for offer in remote {
@@ -103,10 +111,14 @@ impl View {
         Some(offers)
     }
 
+    pub fn may_write(&self, import: &ServiceImport) -> bool {
+        (key::is_ours(import) || self.context.settings.take_over) && !export::is_foreign(import)
+    }
+
     /// Why this cluster makes no import of a service, whoever exports it.
     pub fn obstacle(&self, key: Key) -> Option<String> {
         let import = self.local.imports.group(&key.to_string()).pop();
-        if import.is_some_and(|import| !key::is_ours(&*import) || export::is_foreign(&*import)) {
+        if import.is_some_and(|import| !self.may_write(&import)) {
             return Some("its ServiceImport here is someone else's".into());
         }
         self.context.settings.import.scope.check("import", key.namespace).err()

@@ -51,7 +51,7 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, bo
     let current: Mutex<Option<View>> = Mutex::default();
     let view = || lock(&current).clone();
     let ([exports, imports], set_aside) = (&queues, Arc::new(SetAside::new(board, &wakeup)));
-    let reports = &exporter::Reports::default();
+    let (reports, addresses) = (&exporter::Reports::default(), &importer::Addresses::default());
 
     let follow = async {
         let (mut newest, mut namespaces) = (None::<Arc<Remote>>, BTreeSet::new());
@@ -123,7 +123,7 @@ pub async fn run(client: Client, mut contexts: watch::Receiver<Arc<Context>>, bo
         }),
         imports.serve(|key| async move {
             let Some((view, key)) = view().zip(Key::parse(&key)) else { return Ok(()) };
-            importer::reconcile(key, &view, imports).await
+            importer::reconcile(key, &view, imports, addresses).await
         }),
     );
 }

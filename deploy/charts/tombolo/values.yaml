@@ -1,7 +1,18 @@
 # The text of the file that `tombolo invite` wrote: --set-file invitation=east.invitation
 invitation: ""
-# Or the name of a Secret of your own in tombolo-system, which has that text under the key `invitation`.
+# Or the name of a Secret of your own in tombolo-system. It has that text under the key `invitation`,
+# or all the keys of a declared member's Secret on the broker.
 invitationSecret: ""
+
+# For a broker that has changed since the invitation was written.
+broker:
+  # Replaces the invitation's.
+  url: ""
+  # PEM, trusted beside the invitation's: --set-file broker.certificateAuthority=ca.crt
+  certificateAuthority: ""
+
+# Keep the tunnels probed, but route no member until `tombolo peer route` says so.
+standby: false
 
 image:
   # No image is published: build one with scripts/image, and push it.
@@ -71,6 +82,8 @@ services:
   # The standard CRDs, where they are missing: install, skip, or auto, which leaves them to
   # Karmada where that is in use. Someone else's are never changed.
   crds: auto
+  # Replace the ServiceImports and the DNS names that another implementation serves. Never Karmada's.
+  takeOver: false
   # Where a service's traffic goes first, unless its export says: all, local, or local,west.
   prefer: all
   # With no namespaces listed, all are allowed but the excluded ones.
@@ -89,9 +102,13 @@ services:
     configureCoreDNS: true
     # Pins the DNS Service's address, for a block that you keep yourself. It cannot change later.
     clusterIP: ""
+    # Serve CLUSTER.SERVICE.NAMESPACE.svc.clusterset.local too, as Lighthouse does.
+    clusterNames: false
 
 controller:
   replicas: 2
+  # As in a container's spec. HTTPS_PROXY and NO_PROXY apply to the way to the broker only.
+  env: []
   priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []

@@ -1,6 +1,7 @@
 //! What four gateways carry beside one, with each gateway's uplink shaped to 200 Mbit/s.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use tombolo_lab::figures::Estimate;
 use tombolo_scenarios::{PATIENCE, Set, equal, eventually, kernel, planned, traffic, trials};
 
 const GATEWAYS: usize = 4;
@@ -44,9 +45,8 @@ fn main() -> Result<()> {
         println!("One gateway {one:.0} Mbit/s, four {four:.0}: {:.2} times", four / one);
         ratios.push(four / one);
     }
-    ratios.sort_by(f64::total_cmp);
-    let median = ratios.get(ratios.len() / 2).context("no trials")?;
+    let median = Estimate::of(ratios);
     println!("Median: {median:.2} times (target: {TARGET})");
-    ensure!(*median >= TARGET, "the target was missed");
+    ensure!(median.median >= TARGET, "the target was missed");
     Ok(())
 }

@@ -2,8 +2,9 @@
 //! MTU; and what an alias costs.
 
 use std::time::{Duration, Instant};
+use tombolo_lab::figures::Estimate;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tombolo_lab::{ClusterSpec, Pod, Signal, in_parallel};
 use tombolo_scenarios::{
     PATIENCE, Set, contains, equal, eventually,
@@ -142,14 +143,10 @@ fn aliases() -> Result<bool> {
         ratios.push(2.0 * aliased / (plain + again));
         controls.push(again / plain);
     }
-    let [ratio, control] = [ratios, controls].map(|mut all| {
-        all.sort_by(f64::total_cmp);
-        all.get(all.len() / 2).copied().context("no trials")
-    });
-    let ratio = ratio?;
+    let [ratio, control] = [ratios, controls].map(Estimate::of);
     println!(
         "Aliased over unaliased: median {ratio:.2} (target: {ALIAS_TARGET}); control {:.2}",
-        control?
+        control
     );
-    Ok(ratio >= ALIAS_TARGET)
+    Ok(ratio.median >= ALIAS_TARGET)
 }

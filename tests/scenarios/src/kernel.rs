@@ -1,6 +1,10 @@
 //! Tombolo's share of a node's kernel: reading it, watching it, and damaging it.
 
 use anyhow::Result;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 use tombolo_lab::{Host, Pod, Process};
 
 use crate::{contains, eventually};
@@ -33,6 +37,12 @@ pub const DAMAGE: [(&str, &str); 12] = [
 
 /// Records the changes to Tombolo's devices, neighbours, routes and rules.
 pub struct Monitor(Vec<(Host, Process)>);
+
+/// Follows a node's routes, with no polling that would take the processor from what is timed.
+pub struct Routes {
+    monitor: Process,
+    seen: usize,
+}
 
 /// Each line of a node's network state that is Tombolo's.
 pub fn state(node: &Host) -> Result<String> {
@@ -102,5 +112,36 @@ impl Monitor {
                     .and_then(|_| contains(&process.stdout(), &format!("default table {table}")))
             })
         })
+    }
+}
+
+impl Routes {
+    pub fn watch(node: &Host) -> Result<Self> {
+        let monitor = Monitor(vec![(node.clone(), node.spawn(&["ip", "monitor", "route"])?)]);
+        monitor.catch_up(98)?;
+        let Monitor(mut one) = monitor;
+        Ok(Self { monitor: one.remove(0).1, seen: 0 })
+    }
+
+    pub fn forget(&mut self) {
+        self.seen = self.monitor.stdout().len();
+    }
+
+    /// Until a change since [`Self::forget`] begins with the first word of `words`, and has the rest in order.
+    pub fn wait_for(&self, words: &str) -> Result<()> {
+        let matches = |line: &str| {
+            let mut rest = line.split(' ');
+            line.split(' ').next() == words.split(' ').next()
+                && words.split(' ').all(|word| rest.any(|other| other == word))
+        };
+        crate::time_until(Instant::now(), || {
+            thread::sleep(Duration::from_millis(3));
+            anyhow::ensure!(
+                self.monitor.stdout()[self.seen..].lines().any(matches),
+                "no route changed like {words:?}"
+            );
+            Ok(())
+        })
+        .map(drop)
     }
 }

@@ -7,6 +7,7 @@ pub mod kernel;
 pub mod losses;
 pub mod nat;
 pub mod objects;
+pub mod overlay;
 pub mod planned;
 mod set;
 pub mod stage;
@@ -16,6 +17,7 @@ use std::{
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
+use tombolo_lab::figures::Estimate;
 
 use anyhow::{Result, bail, ensure};
 
@@ -71,9 +73,10 @@ pub fn trials(default: usize) -> usize {
 /// Prints the median and the worst of `samples`, and says whether they are within these limits.
 pub fn report(what: &str, samples: &[Duration], limit_millis: [u64; 2]) -> bool {
     let figures = [0.5, 1.0].map(|fraction| percentile(samples, fraction));
-    let [median, worst] = figures.map(|time| time.as_millis());
+    let (median, worst) =
+        (Estimate::of(samples.iter().map(|time| time.as_secs_f64() * 1e3)), figures[1].as_millis());
     println!(
-        "{what}: median {median} ms, worst {worst} ms of {} (targets: {limit_millis:?} ms)",
+        "{what}: median {median:.0} ms, worst {worst} ms of {} (targets: {limit_millis:?} ms)",
         samples.len()
     );
     figures

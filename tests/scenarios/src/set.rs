@@ -7,6 +7,7 @@ use std::{
     sync::{Mutex, PoisonError},
     time::Instant,
 };
+use tombolo_lab::figures::Usage;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -179,6 +180,21 @@ impl Set {
     /// After a reboot, pods have new containers and addresses.
     pub fn forget_pods(&self) {
         self.pods.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
+
+    /// The processes of one component in `cluster`, by node.
+    pub fn daemons(&self, cluster: &str, component: &str) -> Result<Vec<Usage>> {
+        let pods = self.json(cluster, &format!("-n tombolo-system get pods -l app.kubernetes.io/component={component} --field-selector status.phase=Running --sort-by .spec.nodeName"))?;
+        let usage = |pod: &Value| {
+            let node = pod["spec"]["nodeName"]
+                .as_str()
+                .and_then(|name| name.rsplit('-').next())
+                .context("no node")?;
+            self.cluster(cluster)
+                .container_pid(node.parse()?, pod["metadata"]["name"].as_str().context("no name")?)
+                .map(Usage)
+        };
+        pods["items"].as_array().into_iter().flatten().map(usage).collect()
     }
 
     /// A node's address on Tombolo's devices.

@@ -27,7 +27,11 @@ pub fn script(host: &Host, script: &str, undo: &str) -> Result<Staged<'static>> 
 
 /// Stops a daemon, so that it cannot repair what a test takes away.
 pub fn frozen(cluster: &Cluster, node: usize, daemon: &str) -> Result<Staged<'static>> {
-    let pid = Pid::from_raw(cluster.container_pid(node, daemon)?.try_into()?);
+    frozen_process(cluster.container_pid(node, daemon)?)
+}
+
+pub fn frozen_process(pid: u32) -> Result<Staged<'static>> {
+    let pid = Pid::from_raw(pid.try_into()?);
     kill(pid, Signal::SIGSTOP)?;
     Ok(until_dropped(move || Ok(kill(pid, Signal::SIGCONT)?)))
 }

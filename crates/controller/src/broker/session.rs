@@ -1,15 +1,18 @@
 //! One connection to the broker, and what it shows.
 
+use super::client;
+use k8s_openapi::api::core::v1::ConfigMap;
+use std::sync::Mutex;
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use tombolo_api::names::BROKER;
+use tombolo_daemon::lock;
 
 use anyhow::Result;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, Config, ResourceExt, api::DeleteParams};
-use rustls_pki_types::{CertificateDer, pem::PemObject};
-use tokio::{net::lookup_host, time::timeout};
+use kube::{Api, Client, ResourceExt, api::DeleteParams};
+use tokio::time::timeout;
 use tombolo_api::{
     broker::{Advertisement, AdvertisementSpec, Membership, MembershipSpec},
     condition::{Verdict, reason},
@@ -33,6 +36,7 @@ pub struct Session {
     pub(super) is_by_invitation: bool,
     invitation: Invitation,
     addresses: Vec<IpAddr>,
+    version: Mutex<String>,
     memberships: Mirror<Membership>,
     advertisements: Mirror<Advertisement>,
 }
@@ -44,6 +48,7 @@ pub struct Roster {
     pub listing: Listing,
     pub broker: Broker,
     pub broker_addresses: Vec<IpAddr>,
+    pub broker_version: String,
 }
 
 const LOAD_TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -78,10 +83,14 @@ impl Session {
         let name = &self.invitation.member;
         let membership = self.memberships.get(name).ok_or_else(|| rejected(&self.invitation))?;
         let own = self.own_advertisement().map(|own| own.spec);
-        if own.as_ref().is_some_and(|own| !["", cluster_uid].contains(&own.cluster_uid.as_str())) {
+        let is_taken = |own: &AdvertisementSpec| {
+            !["", cluster_uid].contains(&own.cluster_uid.as_str())
+                && ["", &self.invitation.service_account].contains(&own.account.as_str())
+        };
+        if own.as_ref().is_some_and(is_taken) {
             let message = format!(
                 "another cluster has already joined as {name}. Invite this one under another \
-                 name, or, if that cluster is gone, run `tombolo invite {name} --replace` on the broker"
+                 name, or, if that cluster is gone, run `tombolo invite {name} --replace` on the broker (for a declared member, raise its generation)"
             );
             return Err(Verdict::bad(reason::NAME_TAKEN, message));
         }
@@ -100,7 +109,7 @@ impl Session {
                 (None, found) => others.extend(found.map(|found| Member {
                     name,
                     membership,
-                    advertisement: found.spec.clone(),
+                    advertisement: found.spec.as_read_by(&self.invitation.member),
                 })),
             }
         }
@@ -114,6 +123,7 @@ impl Session {
             },
             broker: self.broker.clone(),
             broker_addresses: self.addresses.clone(),
+            broker_version: lock(&self.version).clone(),
         })
     }
 
@@ -158,7 +168,19 @@ impl Session {
 
     /// A watch shows neither a dead link nor a revoked credential. A request does.
     pub(super) async fn check(&self) -> Result<(), Verdict> {
-        check(&self.broker.client, &self.invitation).await
+        check(&self.broker.client, &self.invitation).await?;
+        self.read_version().await;
+        Ok(())
+    }
+
+    /// It is only for people to read, so a failure leaves the last.
+    async fn read_version(&self) {
+        let maps = Api::<ConfigMap>::namespaced(Client::clone(&self.broker.client), BROKER);
+        if let Some(version) =
+            bounded(maps.get(BROKER)).await.ok().and_then(|map| map.data?.remove("version"))
+        {
+            *lock(&self.version) = version;
+        }
     }
 
     fn own_advertisement(&self) -> Option<Advertisement> {
@@ -170,7 +192,7 @@ impl Session {
         let unusable = |error| unreachable(invitation, &api::describe(&error));
         let url: Uri =
             invitation.broker.parse().map_err(|error| unusable(anyhow::Error::new(error)))?;
-        let client = client(&url, invitation, token).map_err(unusable)?;
+        let client = client::client(&url, invitation, token).map_err(unusable)?;
         check(&client, invitation).await?;
 
         let changed = Wakeup::default();
@@ -178,7 +200,8 @@ impl Session {
             // Both must show the same broker, which may be restored between their reloads.
             memberships: Mirror::all(&client, &changed, OnBreak::Freeze),
             advertisements: Mirror::all(&client, &changed, OnBreak::Freeze),
-            addresses: resolve(&url).await,
+            addresses: client::addresses(&url).await,
+            version: Mutex::default(),
             is_by_invitation: *token == invitation.token,
             invitation: invitation.clone(),
             broker: Broker { client: client.into(), namespace: invitation.namespace.clone() },
@@ -191,6 +214,7 @@ impl Session {
         };
         let late = |_| unreachable(invitation, "it does not list its members");
         timeout(LOAD_TIME_LIMIT, loaded).await.map_err(late)?;
+        session.read_version().await;
         Ok(session)
     }
 }
@@ -205,18 +229,6 @@ pub fn check_expiry(Invitation { member, expires, .. }: &Invitation) -> Result<(
     Err(Verdict::bad(reason::INVITATION_EXPIRED, message))
 }
 
-fn client(url: &Uri, invitation: &Invitation, token: &Token) -> Result<Client> {
-    anyhow::ensure!(url.scheme_str() == Some("https"), "its URL must begin with https://");
-    let pem = BASE64_STANDARD.decode(&invitation.certificate_authority)?;
-    let authorities = CertificateDer::pem_slice_iter(&pem).map(|der| der.map(|der| der.to_vec()));
-    let authorities = authorities.collect::<Result<Vec<_>, _>>()?;
-    let mut config = Config::new(url.clone());
-    config.root_cert = Some(authorities).filter(|authorities| !authorities.is_empty());
-    config.auth_info.token = Some(token.0.clone().into());
-    config.connect_timeout = Some(Duration::from_secs(5));
-    Ok(config.try_into()?)
-}
-
 async fn check(client: &Client, invitation: &Invitation) -> Result<(), Verdict> {
     match bounded(Api::<Membership>::all(client.clone()).get(&invitation.member)).await {
         Ok(_) => Ok(()),
@@ -225,12 +237,6 @@ async fn check(client: &Client, invitation: &Invitation) -> Result<(), Verdict> 
         }
         Err(error) => Err(unreachable(invitation, &api::cause(&error))),
     }
-}
-
-async fn resolve(url: &Uri) -> Vec<IpAddr> {
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let found = lookup_host((host, 0)).await.into_iter().flatten();
-    found.map(|address| address.ip()).collect()
 }
 
 fn rejected(invitation: &Invitation) -> Verdict {
@@ -255,10 +261,10 @@ fn spent(Invitation { member, broker, .. }: &Invitation) -> Verdict {
 pub(super) fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
     let cure = match cause.contains("certificate") {
         true => {
-            "Its certificate is not trusted. If its authority or name has changed, write a new invitation with `tombolo invite --replace`, and join with it"
+            "Its certificate is not trusted. If its authority or name has changed, set the value broker.certificateAuthority or broker.url; or write a new invitation with `tombolo invite --replace`, and join with it"
         }
         false => {
-            "Open the way to it, or give it a URL that members can reach (`tombolo broker init --url`) and invite again"
+            "Open the way to it, or give it a URL that members can reach (`tombolo broker init --url`) and invite again. A member follows a broker that has moved by the value broker.url"
         }
     };
     let message = format!("cannot reach the broker at {}: {cause}. {cure}", invitation.broker);

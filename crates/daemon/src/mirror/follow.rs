@@ -1,5 +1,6 @@
 //! The watch behind a mirror.
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use std::{
     collections::BTreeSet,
     pin::pin,
@@ -41,6 +42,8 @@ pub type GroupOf<K> = fn(&K) -> Option<String>;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// A burst of deletions shares one look at the CRD.
+const VOUCHED_FOR: Duration = Duration::from_millis(50);
 
 impl<K: Object> Follower<K> {
     pub async fn run(self, state: Arc<Mutex<State<K>>>) {
@@ -50,6 +53,7 @@ impl<K: Object> Follower<K> {
         let mut events = pin!(watch());
         let (mut listed, mut retry, mut failed_at) =
             (Store::new(group_of), FIRST_RETRY, Instant::now());
+        let mut vouched_at = None::<Instant>;
         while let Some(event) = events.next().await {
             let observe = |version: Version, (object, defect)| {
                 let changes = lock(&state).store.as_mut().map(|store| {
@@ -65,6 +69,13 @@ impl<K: Object> Follower<K> {
                     listed.observe(&version, object);
                     listed.note_defect(&version.id, defect);
                 }
+                Ok(Event::InitDone)
+                    if self.on_break == OnBreak::Freeze
+                        && self.kind_is_ending().await.unwrap_or(false) =>
+                {
+                    tokio::time::sleep(4 * FIRST_RETRY).await;
+                    events.set(watch());
+                }
                 Ok(Event::InitDone) => {
                     let new = std::mem::replace(&mut listed, Store::new(group_of));
                     let mut groups: BTreeSet<String> = new.groups.keys().cloned().collect();
@@ -76,7 +87,17 @@ impl<K: Object> Follower<K> {
                     self.announce(groups, true);
                 }
                 Ok(Event::Apply(object)) => observe(Version::of(&object), readable(object)),
-                Ok(Event::Delete(object)) => observe(Version::of(&object), (None, None)),
+                Ok(Event::Delete(object)) => {
+                    if self.on_break == OnBreak::Freeze
+                        && vouched_at.is_none_or(|at| at.elapsed() > VOUCHED_FOR)
+                    {
+                        vouched_at = Some(Instant::now());
+                        if !self.kind_is_ending().await.is_ok_and(|is_ending| !is_ending) {
+                            return self.freeze(&state);
+                        }
+                    }
+                    observe(Version::of(&object), (None, None));
+                }
                 Err(error) => {
                     // Only time ends the back-off: a server may list well and never watch.
                     if std::mem::replace(&mut failed_at, Instant::now()).elapsed()
@@ -89,14 +110,27 @@ impl<K: Object> Follower<K> {
                     if self.on_break == OnBreak::Freeze && lock(&state).store.is_some() {
                         // Its owner starts another, which must not spin either.
                         tokio::time::sleep(4 * FIRST_RETRY).await;
-                        lock(&state).is_frozen = true;
-                        return self.wakeup.notify_one();
+                        return self.freeze(&state);
                     }
                     retry = (retry * 2).min(LONGEST_RETRY);
                     events.set(watch());
                 }
             }
         }
+    }
+
+    /// Deleting a CRD deletes its objects one by one, which must not be taken for their writers' wish.
+    async fn kind_is_ending(&self) -> anyhow::Result<bool> {
+        let crds = Api::<CustomResourceDefinition>::all(self.source.clone().into_client());
+        let crd =
+            api::bounded(crds.get_metadata_opt(&format!("{}.{}", K::plural(&()), K::group(&()))))
+                .await?;
+        Ok(crd.is_none_or(|crd| crd.metadata.deletion_timestamp.is_some()))
+    }
+
+    fn freeze(&self, state: &Mutex<State<K>>) {
+        lock(state).is_frozen = true;
+        self.wakeup.notify_one();
     }
 
     fn announce(&self, groups: impl IntoIterator<Item = String>, wake: bool) {

@@ -1,6 +1,9 @@
 //! Who has which addresses, as one cluster sees it.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use tombolo_api::{Family, Range};
 
@@ -29,8 +32,18 @@ struct Claim {
     range: Range,
 }
 
+/// Indexed, so that admitting a member does not look at every other.
 #[derive(Default)]
-pub(super) struct Claims(Vec<Claim>);
+pub(super) struct Claims {
+    by_range: BTreeMap<Place, Claim>,
+    by_holder: BTreeMap<String, Vec<Place>>,
+    /// The prefix lengths that occur.
+    prefixes: BTreeSet<u8>,
+    made: usize,
+}
+
+/// A claim's range, and how many were made before it.
+type Place = (Range, usize);
 
 /// This network, loopback, link-local and multicast.
 const RESERVED: [&str; 7] =
@@ -96,7 +109,7 @@ impl Claims {
         let lanes = member.advertisement.gateways.iter().flat_map(|gateway| &gateway.lanes);
         let mut addresses: BTreeSet<IpAddr> =
             lanes.flat_map(|l| &l.candidates).map(|c| c.address).collect();
-        addresses.retain(|address| !self.0.iter().any(|claim| claim.range.contains(*address)));
+        addresses.retain(|address| self.overlapping((*address).into()).next().is_none());
         self.add(&member.name, Use::Node, addresses);
     }
 
@@ -107,9 +120,10 @@ impl Claims {
             (Use::Block, Use::Transit | Use::Alias) => claim.holder == holder,
             (held, wanted) => claim.holder == holder && held == wanted,
         };
-        match self.0.iter().find(|claim| claim.range.overlaps(range) && !is_own(claim)) {
+        let others = self.overlapping(range).filter(|(_, claim)| !is_own(claim));
+        match others.min_by_key(|((_, age), _)| age) {
             None => Ok(()),
-            Some(other) => Err(format!(
+            Some((_, other)) => Err(format!(
                 "{} overlaps {}",
                 describe(holder, purpose, range),
                 describe(&other.holder, other.purpose, other.range)
@@ -123,36 +137,55 @@ impl Claims {
 
     /// Takes the parts of `ranges` that nobody has.
     pub fn take_free(&mut self, holder: &str, purpose: Use, ranges: &[Range]) {
-        let all = self.0.iter().map(|claim| claim.range);
-        let taken: Vec<Range> =
-            all.filter(|taken| ranges.iter().any(|range| range.overlaps(*taken))).collect();
+        let taken = Vec::from_iter(
+            ranges.iter().flat_map(|range| self.overlapping(*range)).map(|(_, claim)| claim.range),
+        );
         self.add(holder, purpose, Range::without(ranges, &taken));
     }
 
     pub fn has_pods(&self, holder: &str) -> bool {
-        self.0
-            .iter()
-            .any(|claim| claim.holder == holder && matches!(claim.purpose, Use::Pods | Use::Alias))
+        self.of(holder).any(|claim| matches!(claim.purpose, Use::Pods | Use::Alias))
     }
 
     pub fn release(&mut self, holder: &str) {
-        self.0.retain(|claim| claim.holder != holder || claim.purpose == Use::Block);
+        for place in self.by_holder.get(holder).into_iter().flatten() {
+            if self.by_range.get(place).is_some_and(|claim| claim.purpose != Use::Block) {
+                self.by_range.remove(place);
+            }
+        }
     }
 
     pub fn held_by(&self, holder: &str, purpose: Use) -> Vec<Range> {
-        let held = self.0.iter().filter(|claim| claim.holder == holder && claim.purpose == purpose);
+        let held = self.of(holder).filter(|claim| claim.purpose == purpose);
         Range::union(held.map(|claim| claim.range))
     }
 
     /// Whether packets to `address` travel on the network between hosts.
     pub fn is_underlay(&self, address: IpAddr) -> bool {
-        let mut claims = self.0.iter().filter(|claim| claim.range.contains(address));
-        claims.all(|claim| {
+        self.overlapping(address.into()).all(|(_, claim)| {
             matches!(
                 claim.purpose,
                 Use::Mixed | Use::Block | Use::Node | Use::ApiServer | Use::Broker
             )
         })
+    }
+
+    fn of(&self, holder: &str) -> impl Iterator<Item = &Claim> {
+        self.by_holder
+            .get(holder)
+            .into_iter()
+            .flatten()
+            .filter_map(|place| self.by_range.get(place))
+    }
+
+    fn overlapping(&self, range: Range) -> impl Iterator<Item = (&Place, &Claim)> {
+        let wider = self.prefixes.range(..range.prefix()).map(move |prefix| range.widened(*prefix));
+        let around = wider.flat_map(|wider| self.by_range.range((wider, 0)..=(wider, usize::MAX)));
+        around.chain(
+            self.by_range
+                .range((range, 0)..)
+                .take_while(move |((inner, _), _)| range.covers(*inner)),
+        )
     }
 
     fn add(
@@ -161,8 +194,14 @@ impl Claims {
         purpose: Use,
         ranges: impl IntoIterator<Item = impl Into<Range>>,
     ) {
-        let claim = |range: Range| Claim { holder: holder.to_owned(), purpose, range };
-        self.0.extend(ranges.into_iter().map(Into::into).map(claim));
+        let places = self.by_holder.entry(holder.to_owned()).or_default();
+        for range in ranges.into_iter().map(Into::into) {
+            places.push((range, self.made));
+            self.by_range
+                .insert((range, self.made), Claim { holder: holder.to_owned(), purpose, range });
+            self.prefixes.insert(range.prefix());
+            self.made += 1;
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads enough of a Corefile to add one server block, and keeps every other byte. No I/O.
 
 use std::{net::IpAddr, ops::Range};
+use tombolo_api::mcs::SERVICE_ZONE;
 
 use tombolo_api::mcs::ZONE;
 
@@ -12,6 +13,8 @@ pub struct Corefile {
     pub imports: Vec<String>,
     /// Whether it serves `clusterset.local` already.
     pub serves_zone: bool,
+    /// Whether it has a block for `svc.clusterset.local`.
+    pub serves_services: bool,
     /// Where the server that answers for the cluster sends all other names.
     pub upstreams: Vec<String>,
 }
@@ -110,6 +113,8 @@ impl Corefile {
             return Err(Unreadable::Stray(keys_line));
         }
         corefile.serves_zone |= servers.iter().any(|server| server.port_for(ZONE).is_some());
+        corefile.serves_services =
+            servers.iter().any(|server| server.port_for(SERVICE_ZONE).is_some());
         let main = servers.iter().max_by_key(|s| {
             (s.has_kubernetes, s.port_for("cluster.local").is_some(), s.port_for("").is_some())
         });
@@ -145,13 +150,17 @@ impl Server {
 
 /// It has no cache, so that a change shows within one TTL.
 pub fn block(listener: &Listener, server: IpAddr) -> String {
+    block_for(ZONE, listener, server)
+}
+
+pub fn block_for(zone: &str, listener: &Listener, server: IpAddr) -> String {
     let port = listener.port.as_ref().map(|port| format!(":{port}")).unwrap_or_default();
     let bind = if listener.bind.is_empty() {
         String::new()
     } else {
         format!("    bind {}\n", listener.bind.join(" "))
     };
-    format!("{ZONE}{port} {{\n{bind}    errors\n    loadbalance\n    forward . {server}\n}}\n")
+    format!("{zone}{port} {{\n{bind}    errors\n    loadbalance\n    forward . {server}\n}}\n")
 }
 
 /// Puts `block` in place of the marked one, or else first, where no line ending has to be added.

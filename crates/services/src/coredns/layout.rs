@@ -1,6 +1,7 @@
 //! Where the block goes in each distribution's ConfigMaps. No I/O.
 
 use std::{collections::BTreeMap, net::IpAddr};
+use tombolo_api::mcs::SERVICE_ZONE;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use tombolo_api::{condition::Verdict, mcs::ZONE};
@@ -26,11 +27,11 @@ pub struct Edit {
 }
 
 /// The edits that are still to be made, and the state of things once they are.
-pub fn wire(maps: &Maps, server: IpAddr) -> (Vec<Edit>, Verdict) {
+pub fn wire(maps: &Maps, server: IpAddr, take_over: bool) -> (Vec<Edit>, Verdict) {
     let mut edits = Vec::new();
     let mut verdicts = Vec::new();
     for (map, text) in corefiles(maps) {
-        let wired = wire_one(maps, map, text, server).map(|wanted| edits.extend(wanted));
+        let wired = wire_one(maps, map, text, server, take_over).map(|wanted| edits.extend(wanted));
         verdicts.push(wired.map_err(|why| {
             Verdict::bad(
                 "NotEdited",
@@ -64,6 +65,7 @@ fn wire_one(
     map: &'static str,
     text: &str,
     server: IpAddr,
+    take_over: bool,
 ) -> Result<Vec<Edit>, String> {
     let own_text = corefile::without_block(text).map_err(|error| error.to_string())?;
     let parsed = Corefile::parse(&own_text).map_err(|error| error.to_string())?;
@@ -71,19 +73,30 @@ fn wire_one(
     let uses_custom =
         map == "coredns" && parsed.imports.iter().any(|i| i.ends_with("custom/*.server"));
     let imported = maps.get(CUSTOM).filter(|_| uses_custom).and_then(|custom| custom.data.as_ref());
-    let mut imported =
+    let imported =
         imported.into_iter().flatten().filter(|(key, _)| *key != CUSTOM_KEY).map(|(key, text)| {
             // An override is imported into a server block.
             if key.ends_with(".override") { format!(". {{\n{text}\n}}") } else { text.clone() }
         });
-    let is_taken = parsed.serves_zone
-        || imported.any(|text| Corefile::parse(&text).is_ok_and(|p| p.serves_zone));
-
+    let all = Vec::from_iter(imported.filter_map(|text| Corefile::parse(&text).ok()));
+    let any = |serves: fn(&Corefile) -> bool| serves(&parsed) || all.iter().any(serves);
     // CoreDNS refuses to start with two blocks for one zone, and ours would hide another's names.
+    // To take those over, a narrower zone wins, and leaves the other's block as its owner wants it.
+    let zone = match any(|corefile| corefile.serves_zone) {
+        false => Some(ZONE),
+        true => {
+            Some(SERVICE_ZONE).filter(|_| take_over && !any(|corefile| corefile.serves_services))
+        }
+    };
     let edit = |map, key, text| Edit { map, key, text };
-    let block = (!is_taken).then(|| corefile::block(&parsed.listener, server));
-    if is_taken && text == own_text && (!uses_custom || value(maps, CUSTOM, CUSTOM_KEY).is_none()) {
-        return Err(format!("it serves {ZONE} already"));
+    let block = zone.map(|zone| corefile::block_for(zone, &parsed.listener, server));
+    if block.is_none()
+        && text == own_text
+        && (!uses_custom || value(maps, CUSTOM, CUSTOM_KEY).is_none())
+    {
+        return Err(format!(
+            "it serves {ZONE} already. To replace Lighthouse or its like, set the value services.takeOver=true"
+        ));
     }
     Ok(match block {
         _ if uses_custom => {
@@ -124,10 +137,10 @@ mod tests {
 
     /// Wires until nothing is left to do, and says what was edited.
     fn settle(maps: &mut Maps) -> (Vec<String>, &'static str) {
-        let (edits, _) = wire(maps, [10, 96, 0, 99].into());
+        let (edits, _) = wire(maps, [10, 96, 0, 99].into(), false);
         let edited = edits.iter().map(|edit| format!("{}/{}", edit.map, edit.key)).collect();
         apply(maps, edits);
-        let (more, verdict) = wire(maps, [10, 96, 0, 99].into());
+        let (more, verdict) = wire(maps, [10, 96, 0, 99].into(), false);
         assert_eq!(more, []);
         (edited, verdict.reason)
     }
@@ -200,5 +213,29 @@ mod tests {
             .push_str(theirs);
         settle(&mut maps);
         assert_eq!(value(&maps, "coredns", COREFILE), Some(&*format!("{PLAIN}{theirs}")));
+    }
+
+    #[test]
+    fn taking_over_adds_a_narrower_zone_that_widens_when_the_other_block_goes() {
+        let theirs = "clusterset.local:53 {\n    forward . 10.96.0.7\n}\n";
+        let mut maps = maps(&[("coredns", COREFILE, &format!("{theirs}{PLAIN}"))]);
+        let mut wired = |take_over, change: &dyn Fn(&str) -> String| {
+            let text = Some(change(value(&maps, "coredns", COREFILE).unwrap()));
+            apply(&mut maps, vec![Edit { map: "coredns", key: COREFILE, text }]);
+            let (edits, _) = wire(&maps, [10, 96, 0, 99].into(), take_over);
+            apply(&mut maps, edits);
+            let blocks = value(&maps, "coredns", COREFILE)
+                .unwrap()
+                .lines()
+                .filter_map(|line| line.strip_suffix(":53 {"));
+            Vec::from_iter(blocks).join(" ")
+        };
+        assert_eq!(wired(true, &str::to_owned), "svc.clusterset.local clusterset.local .");
+        assert_eq!(wired(false, &str::to_owned), "clusterset.local .");
+        assert_eq!(wired(true, &|text| text.replace(theirs, "")), "clusterset.local .");
+        assert_eq!(
+            wired(true, &|text| format!("{theirs}{text}")),
+            "clusterset.local svc.clusterset.local ."
+        );
     }
 }

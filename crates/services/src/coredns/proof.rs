@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use hickory_proto::rr::{RData, RecordType};
-use tombolo_api::mcs::{NAME_SERVER, ZONE};
+use tombolo_api::mcs::{NAME_SERVER, PROOF_NAME};
 
 use crate::dns::client;
 
@@ -13,9 +13,9 @@ pub async fn ask_cluster_dns() -> Result<(), String> {
 
 async fn ask() -> Result<()> {
     let server = client::name_server()?;
-    let reply = client::ask(server, ZONE, RecordType::SOA).await?;
+    let reply = client::ask(server, PROOF_NAME, RecordType::TXT).await?;
     let is_ours =
-        |data: &RData| matches!(data, RData::SOA(soa) if soa.mname.to_ascii() == NAME_SERVER);
+        |data: &RData| matches!(data, RData::TXT(text) if text.to_string() == NAME_SERVER);
     // How it fails varies from one query to the next, and a condition should not.
     ensure!(
         reply.is_some_and(|reply| reply.answers.iter().any(|r| is_ours(&r.data))),

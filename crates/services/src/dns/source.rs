@@ -72,7 +72,7 @@ impl Source {
             }
             IMPORTS.set(self.imports.count() as f64);
             let was_stale = !std::mem::take(&mut *lock(&self.kept)).is_empty();
-            if changes.clear() || was_stale {
+            if !changes.take_all().is_empty() || was_stale {
                 let kept = |key: String| {
                     let kept = Kept { import: self.import(&key)?, slices: self.slices(&key) };
                     Some((key, kept))

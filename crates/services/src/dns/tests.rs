@@ -26,18 +26,25 @@ impl Imports for Sample {
     fn import(&self, key: &str) -> Option<Arc<ServiceImport>> {
         let ports = json!([{ "name": "tcp", "port": 42 }, { "name": "udp", "protocol": "UDP", "port": 42 }]);
         let spec = match key {
-            "web.shop" => json!({ "type": "ClusterSetIP", "ports": ports, "ips": ["10.96.0.7"] }),
-            "db.shop" | "idle.shop" | "big.shop" => json!({ "type": "Headless", "ports": ports }),
+            "web.shop" | "web.named" => {
+                json!({ "type": "ClusterSetIP", "ports": ports, "ips": ["10.96.0.7"] })
+            }
+            "db.shop" | "db.named" | "idle.shop" | "big.shop" => {
+                json!({ "type": "Headless", "ports": ports })
+            }
             _ => return None,
         };
-        let import = json!({ "metadata": {}, "spec": spec, "status": { "clusters": [{ "cluster": "west" }] } });
+        let annotations = key
+            .ends_with(".named")
+            .then(|| json!({ "tombolo.dev/cluster-ips": "western=10.103.0.5,west=10.102.0.5" }));
+        let import = json!({ "metadata": { "annotations": annotations }, "spec": spec, "status": { "clusters": [{ "cluster": "west" }] } });
         Some(Arc::new(from_value(import).unwrap()))
     }
 
     fn slices(&self, key: &str) -> Vec<Arc<EndpointSlice>> {
         let unready = json!({ "addresses": ["10.2.0.3"], "hostname": "db-1", "conditions": { "ready": false } });
         let endpoints: Vec<Value> = match key {
-            "db.shop" => vec![
+            "db.shop" | "db.named" => vec![
                 json!({ "addresses": ["10.2.0.1"], "hostname": "db-0" }),
                 json!({ "addresses": ["10.2.0.2"] }),
                 unready,
@@ -80,6 +87,11 @@ fn each_name_has_the_records_of_the_specification_and_each_negative_answer_an_so
         ("_tcp.web.shop.svc", SRV, no_data),
         ("west.web.shop.svc", A, no_data),
         ("east.web.shop.svc", A, no_name),
+        ("west.web.named.svc", A, "NoError 10.102.0.5"),
+        ("east.web.named.svc", A, no_name),
+        ("west.db.shop.svc", A, no_data),
+        ("west.db.named.svc", A, "NoError 10.2.0.1 10.2.0.2"),
+        ("_tombolo.svc", TXT, "NoError tombolo.clusterset.local."),
         ("db.shop.svc", A, "NoError 10.2.0.1 10.2.0.2"),
         (
             "db.shop.svc",

@@ -1,6 +1,7 @@
 //! The records of `clusterset.local`. No I/O.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use tombolo_api::names::CLUSTER_IPS_ANNOTATION;
 
 use hickory_proto::rr::{
     Name, RData, Record, RecordType,
@@ -48,9 +49,8 @@ pub fn look_up(name: &Name, asked: Asked, imports: &impl Imports, ttl: u32) -> L
     let records = match labels.strip_suffix(&["clusterset", "local"]) {
         None => return Lookup::OutsideZone,
         Some([]) => Some(apex(ttl)),
-        Some(["dns-version"]) => {
-            TXT::try_from("1.0.0".to_owned()).ok().map(|text| vec![RData::TXT(text)])
-        }
+        Some(["dns-version"]) => text("1.0.0"),
+        Some(["_tombolo", "svc"]) => text(NAME_SERVER),
         // Names exist below these, and some resolvers take NXDOMAIN to cover all that is below.
         Some(["tombolo"] | ["svc"] | [_, "svc"]) => Some(Vec::new()),
         Some([below @ .., service, namespace, "svc"]) => {
@@ -69,6 +69,10 @@ pub fn authority(ttl: u32) -> Option<Record> {
     Some(Record::from_rdata(name(ZONE)?, ttl, soa(ttl)?))
 }
 
+fn text(value: &str) -> Option<Vec<RData>> {
+    TXT::try_from(value.to_owned()).ok().map(|text| vec![RData::TXT(text)])
+}
+
 fn apex(ttl: u32) -> Vec<RData> {
     soa(ttl).into_iter().chain(name(NAME_SERVER).map(|server| RData::NS(NS(server)))).collect()
 }
@@ -85,10 +89,20 @@ fn of_service(
     imports: &impl Imports,
 ) -> Option<Vec<RData>> {
     let import = imports.import(key)?;
-    if let [cluster] = below
-        && import.status.iter().flat_map(|status| &status.clusters).any(|c| c.cluster == *cluster)
-    {
-        return Some(Vec::new());
+    let is_exporter = |name: &&str| {
+        import.status.iter().flat_map(|status| &status.clusters).any(|c| c.cluster == *name)
+    };
+    let only_cluster = below.first().copied().filter(|name| below.len() == 1 && is_exporter(name));
+    if let Some(cluster) = only_cluster {
+        let Some(cluster_ips) = import.annotations().get(CLUSTER_IPS_ANNOTATION) else {
+            return Some(Vec::new());
+        };
+        if import.spec.shape.kind == ImportType::ClusterSetIp {
+            let own = cluster_ips.split(',').filter_map(|entry| {
+                entry.strip_prefix(cluster)?.strip_prefix('=')?.parse::<IpAddr>().ok()
+            });
+            return Some(own.map(RData::from).collect());
+        }
     }
     if import.spec.shape.kind == ImportType::ClusterSetIp {
         let ports: Vec<_> =
@@ -97,7 +111,12 @@ fn of_service(
             import.spec.ips.iter().map(|&address| Backend { address, pod: None, ports: &ports });
         return records(below, key, asked, backends.collect());
     }
-    let slices = imports.slices(key);
+    let mut slices = imports.slices(key);
+    slices.retain(|slice| {
+        only_cluster.is_none_or(|only| {
+            slice.labels().get(SOURCE_CLUSTER_LABEL).is_some_and(|source| source == only)
+        })
+    });
     // One pod's name must stay cheap among thousands.
     let host = Some(below)
         .filter(|below| below.len() == 2 && !below[1].starts_with('_'))
@@ -124,7 +143,11 @@ fn of_service(
             Some(Backend { address: endpoint.addresses.first()?.parse().ok()?, pod, ports })
         })
     });
-    records(below, key, asked, backends.collect())
+    match only_cluster {
+        // Its pods' names are below it, so it exists even with none ready.
+        Some(_) => Some(records(&[], key, asked, backends.collect()).unwrap_or_default()),
+        None => records(below, key, asked, backends.collect()),
+    }
 }
 
 fn ports_of(slice: &EndpointSlice) -> Vec<(&str, &str, u16)> {

@@ -65,6 +65,7 @@ pub fn offer(
     let service = SharedServiceSpec {
         exported_at: export.creation_timestamp().map_or(0, |time| time.0.as_second()),
         shape,
+        cluster_ips: service.map(super::import::ips).unwrap_or_default(),
         labels: export.spec.exported_labels.clone(),
         annotations: export.spec.exported_annotations.clone(),
         // A slip in the annotation must not take the service away. A condition reports it.

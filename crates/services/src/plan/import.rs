@@ -33,18 +33,19 @@ use crate::key::{self, HEADLESS_LABEL, Key, OWNER_LABEL};
 pub const UNNAMED: &str = "tombolo-unnamed";
 
 /// A cluster's `families`, with that of the import's first IP first: a Service cannot change it.
-pub fn families(families: &[Family], present: Option<&ServiceImport>) -> Vec<Family> {
-    let primary = present.and_then(|import| import.spec.ips.first()).map(|ip| Family::of(*ip));
+pub fn families(families: &[Family], ips: &[IpAddr]) -> Vec<Family> {
+    let primary = ips.first().map(|ip| Family::of(*ip));
     let mut families = families.to_vec();
     families.sort_by_key(|family| Some(*family) != primary);
     families
 }
 
-/// `present` brought up to date, or a new import. It keeps its IPs.
+/// `present` brought up to date, or a new import. It keeps those of its `ips` that fit.
 pub fn import(
     key: Key,
     merged: &SharedServiceSpec,
     present: Option<&ServiceImport>,
+    ips: Vec<IpAddr>,
 ) -> ServiceImport {
     let mut import =
         present.cloned().unwrap_or_else(|| ServiceImport::new(key.service, Default::default()));
@@ -57,7 +58,7 @@ pub fn import(
     *import.labels_mut() = labels.chain([(MANAGED_LABEL.into(), "true".into())]).collect();
     *import.annotations_mut() =
         annotations.chain([(DERIVED_SERVICE_ANNOTATION.into(), key.derived_service())]).collect();
-    import.spec.shape = merged.shape.clone();
+    (import.spec.shape, import.spec.ips) = (merged.shape.clone(), ips);
     if merged.shape.kind == ImportType::Headless {
         import.spec.ips.clear();
     }
@@ -108,6 +109,14 @@ pub fn service(
     // An older API server knows no other value, and the slices' hints do the routing anyway.
     spec.traffic_distribution = shape.traffic_distribution.as_ref().map(|_| "PreferClose".into());
     service
+}
+
+/// The value of the annotation from which DNS answers for `CLUSTER.SERVICE.NAMESPACE`.
+pub fn cluster_ips(offers: &[Offer]) -> String {
+    let entries = offers.iter().flat_map(|offer| {
+        offer.service.cluster_ips.iter().map(|ip| format!("{}={ip}", offer.cluster))
+    });
+    Vec::from_iter(entries).join(",")
 }
 
 pub fn ips(service: &Service) -> Vec<IpAddr> {

@@ -43,7 +43,8 @@ fn offer(cluster: &str, ports: &str, ready: bool) -> Offer {
 /// Each slice's cluster and ports, as east would write them.
 fn served(offers: &[Offer], preference: &str) -> Vec<String> {
     let merged = merge::merged(offers, &Family::BOTH).unwrap();
-    let (import, preference) = (import::import(KEY, &merged, None), preference.parse().unwrap());
+    let (import, preference) =
+        (import::import(KEY, &merged, None, Vec::new()), preference.parse().unwrap());
     let slices = import::slices(
         KEY,
         &merged.shape,
@@ -134,7 +135,7 @@ fn metadata_that_is_malformed_or_would_steer_a_controller_is_refused_by_both_sid
         let mut forged = offer("west", ":80", true).service;
         forged.labels =
             [(key.into(), value.into()), ("example.com/tier".into(), "web".into())].into();
-        let labels = import::import(KEY, &forged, None).labels().clone();
+        let labels = import::import(KEY, &forged, None, Vec::new()).labels().clone();
         assert_eq!(
             json!(labels),
             json!({ "example.com/tier": "web", "tombolo.dev/managed": "true" })

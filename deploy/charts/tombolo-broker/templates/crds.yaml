@@ -110,6 +110,13 @@ spec:
               What a member tells the others. It has the member's name, in the member's
               namespace.
             properties:
+              account:
+                default: ""
+                description: >-
+                  The account that wrote this. The name is free for a cluster that has a later
+                  one.
+                maxLength: 253
+                type: string
               aliases:
                 default: []
                 description: >-
@@ -128,6 +135,7 @@ spec:
                   - alias
                   - real
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 maxItems: 4096
                 type: array
               cable:
@@ -173,6 +181,7 @@ spec:
                               - address
                               - port
                               type: object
+                              x-kubernetes-preserve-unknown-fields: true
                             maxItems: 16
                             type: array
                           port:
@@ -197,6 +206,7 @@ spec:
                         - port
                         - slot
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       maxItems: 4
                       type: array
                     node:
@@ -217,6 +227,7 @@ spec:
                   - slot
                   - transitAddresses
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 maxItems: 4
                 type: array
               mixedRanges:
@@ -264,6 +275,7 @@ spec:
               version:
                 default: ""
                 description: The release of Tombolo that the member runs.
+                maxLength: 64
                 type: string
               views:
                 default: []
@@ -302,9 +314,11 @@ spec:
                         type: string
                       type: array
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 maxItems: 1023
                 type: array
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: Advertisement
@@ -347,6 +361,12 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
+              clusterIPs:
+                description: The Service's own, in the exporter.
+                items:
+                  type: string
+                maxItems: 2
+                type: array
               exportedAt:
                 description: When the ServiceExport was made, in Unix seconds. The oldest wins a conflict.
                 format: int64
@@ -381,6 +401,7 @@ spec:
                   required:
                   - port
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
               prefer:
                 description: >-
@@ -406,7 +427,9 @@ spec:
                         format: int32
                         type: integer
                     type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               trafficDistribution:
                 nullable: true
                 type: string
@@ -420,6 +443,7 @@ spec:
             - ports
             - type
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: SharedService
@@ -482,6 +506,7 @@ spec:
                   - serving
                   - terminating
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 maxItems: 1000
                 type: array
               ports:
@@ -506,11 +531,13 @@ spec:
                   required:
                   - port
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
             required:
             - endpoints
             - ports
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         title: SharedSlice

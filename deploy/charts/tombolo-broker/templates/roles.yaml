@@ -7,6 +7,16 @@ rules:
   - apiGroups: [tombolo.dev]
     resources: [memberships, advertisements, sharedservices, sharedslices]
     verbs: [get, list, watch]
+  # To tell a member's leaving from the deletion of its kind.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [memberships.tombolo.dev, advertisements.tombolo.dev, sharedservices.tombolo.dev, sharedslices.tombolo.dev]
+    verbs: [get]
+  # For the broker's version.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [tombolo-broker]
+    verbs: [get]
 ---
 # Bound to each member in its own namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -4,9 +4,11 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
+  version: {{ .Chart.AppVersion | quote }}
   name: tombolo-broker
   namespace: {{ .Release.Namespace }}
 data:
+  version: {{ .Chart.AppVersion | quote }}
   url: {{ .Values.url | quote }}
   transitPool: {{ .Values.transitPool | quote }}
   aliasPool: {{ .Values.aliasPool | quote }}

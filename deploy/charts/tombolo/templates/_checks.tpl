@@ -24,6 +24,11 @@
 {{- if or (not (regexMatch (printf "^ *%s *(, *%s *)*$" $name $name) .Values.services.prefer)) (and (ne $prefer "all") (has "all" (splitList "," $prefer))) }}
   {{- fail (printf "services.prefer is %q: write local, all, or clusters in order, like local,west" .Values.services.prefer) }}
 {{- end }}
+{{- with dig "broker" "certificateAuthority" "" .Values.AsMap }}
+  {{- if or (contains "PRIVATE KEY" .) (not (and (contains "-----BEGIN CERTIFICATE-----" .) (contains "-----END CERTIFICATE-----" .))) }}
+    {{- fail "broker.certificateAuthority must be certificates in PEM, in UTF-8 and with no private key: give --set-file broker.certificateAuthority=ca.crt" }}
+  {{- end }}
+{{- end }}
 {{- if eq (int $ports.gatewayHealth) (int $ports.routeAgentHealth) }}
   {{- fail "ports.gatewayHealth and ports.routeAgentHealth are the same: change one" }}
 {{- end }}

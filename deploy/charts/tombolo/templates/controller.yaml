@@ -49,6 +49,9 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- range .Values.controller.env }}
+            - {{ toJson . }}
+            {{- end }}
           readinessProbe:
             httpGet: {port: 8080, path: /readyz}
             periodSeconds: 2

@@ -67,6 +67,9 @@ spec:
                   - real
                   type: object
                 type: array
+              brokerVersion:
+                default: ""
+                type: string
               clusterSet:
                 default: ""
                 description: The identity of the set.
@@ -270,6 +273,10 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              version:
+                default: ""
+                description: The releases of Tombolo that the controller and the broker have.
+                type: string
             type: object
           status:
             description: A status that holds only conditions.
@@ -352,6 +359,9 @@ spec:
   - additionalPrinterColumns:
     - jsonPath: .spec.podRanges
       name: Pods
+      type: string
+    - jsonPath: .spec.mode
+      name: Mode
       type: string
     - jsonPath: .spec.routedAliasRanges
       name: Alias
@@ -482,6 +492,14 @@ spec:
                 maximum: 65535.0
                 minimum: 0.0
                 type: integer
+              mode:
+                default: route
+                description: What this cluster's administrator has chosen for another member.
+                enum:
+                - route
+                - standby
+                - block
+                type: string
               podRanges:
                 default: []
                 description: Those that are seen as they are.
@@ -502,8 +520,8 @@ spec:
               routed:
                 default: false
                 description: >-
-                  Whether traffic to the ranges is carried. Otherwise it is refused, never sent
-                  in the clear.
+                  Whether each accepts the other. Otherwise traffic is refused, never sent in the
+                  clear.
                 type: boolean
               routedAliasRanges:
                 default: []
@@ -545,6 +563,10 @@ spec:
                   format: cidr
                   type: string
                 type: array
+              version:
+                default: ""
+                description: The release of Tombolo that it runs.
+                type: string
             type: object
           status:
             description: A status that holds only conditions.

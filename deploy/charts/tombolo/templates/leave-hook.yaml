@@ -20,7 +20,11 @@ rules:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "tombolo.metadata" "leave-hook" | nindent 2 }}
+  # Rendered manifests are applied again and again, and a Job's pod cannot be changed.
+  name: tombolo-leave-hook-{{ list .Chart.Version .Values.image .Values.controller.tolerations .Values.imagePullSecrets | toJson | sha256sum | trunc 8 }}
+  namespace: tombolo-system
+  labels:
+    {{- include "tombolo.selector" "leave-hook" | nindent 4 }}
   annotations:
     helm.sh/hook: pre-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
@@ -28,7 +32,6 @@ metadata:
 spec:
   backoffLimit: 0
   activeDeadlineSeconds: 120
-  ttlSecondsAfterFinished: 300
   template:
     metadata:
       labels:

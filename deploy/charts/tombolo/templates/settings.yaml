@@ -12,6 +12,8 @@ data:
     {{- dict
       "cable" .Values.cable
       "mtu" .Values.mtu
+      "standby" (default false .Values.standby)
+      "broker" (default dict .Values.broker)
       "overlaps" (default "alias" .Values.overlaps)
       "watchPods" (dig "watchPods" true .Values.AsMap)
       "relay" (dig "relay" true .Values.AsMap)
@@ -22,5 +24,5 @@ data:
       "podCIDRs" (default list .Values.podCIDRs)
       "serviceCIDRs" (default list .Values.serviceCIDRs)
       "gateway" (set (pick .Values.gateway "count" "replaceAfterSeconds" "keyGeneration") "nodes" (default list .Values.gateway.nodes))
-      "services" (set (pick .Values.services "enabled" "crds" "prefer" "export" "import") "dns" (pick .Values.services.dns "configureCoreDNS"))
+      "services" (set (pick .Values.services "enabled" "takeOver" "crds" "prefer" "export" "import") "dns" (pick .Values.services.dns "configureCoreDNS" "clusterNames"))
       | toPrettyJson | nindent 4 }}

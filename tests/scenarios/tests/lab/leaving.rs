@@ -74,7 +74,7 @@ fn rendered_manifests_join_despite_the_hook_and_leave_without_it(world: &World) 
     north.apply(&manifests)?;
     world.kubectl(
         "north",
-        "-n tombolo-system wait --for=condition=Complete job/tombolo-leave-hook --timeout=90s",
+        "-n tombolo-system wait --for=condition=Complete jobs --all --timeout=90s",
     )?;
     traffic::flows_between(&east, &world.pod("north", 1)?)?;
 

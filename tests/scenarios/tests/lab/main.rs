@@ -1,4 +1,4 @@
-//! End-to-end tests on real clusters. All but `mixed` share one lab. They run in turn; each brings it to the
+//! End-to-end tests on real clusters. All but `mixed` and `gitops` share one lab. They run in turn; each brings it to the
 //! state that it needs, so any one can be run alone: `scripts/test lab NAME[,NAME]`.
 
 mod bad_input;
@@ -11,6 +11,7 @@ mod credentials;
 mod diagnose;
 mod exports;
 mod failover;
+mod gitops;
 mod invitation;
 mod karmada;
 mod kernel_wireguard;
@@ -23,13 +24,17 @@ mod mixed;
 mod network;
 mod outages;
 mod paths;
+mod peers;
 mod probes;
 mod recovery;
 mod repair;
 mod services;
+mod submariner;
 mod traps;
+mod upgrades;
 mod wire;
 mod world;
+mod years;
 
 use std::{
     process::ExitCode,
@@ -54,8 +59,17 @@ macro_rules! scenarios {
 }
 use scenarios;
 
-/// The lab that is up, and whether it is the mixed one.
-static WORLD: Mutex<Option<(World, bool)>> = Mutex::new(None);
+/// What its scenarios' names begin with, how to start it, and how to join its members.
+type Setting = (&'static str, fn() -> Result<World>, fn(&World) -> Result<()>);
+
+const SETTINGS: [Setting; 2] = [
+    ("lab::mixed::", mixed::start, mixed::join_all),
+    ("lab::gitops::", gitops::start, gitops::join_all),
+];
+const SHARED: Setting = ("", World::start, |_| Ok(()));
+
+/// The lab that is up, and its setting.
+static WORLD: Mutex<Option<(World, &str)>> = Mutex::new(None);
 
 fn main() -> ExitCode {
     // Neighbours need the same members, where that can be arranged.
@@ -80,10 +94,15 @@ fn main() -> ExitCode {
         services::SCENARIOS,
         coredns::SCENARIOS,
         karmada::SCENARIOS,
+        submariner::SCENARIOS,
+        upgrades::SCENARIOS,
+        peers::SCENARIOS,
         membership::SCENARIOS,
         recovery::SCENARIOS,
         leaving::SCENARIOS,
+        years::SCENARIOS,
         mixed::SCENARIOS,
+        gitops::SCENARIOS,
     ];
     let trial = |scenario: Scenario| {
         let name = scenario.0.trim_start_matches("lab::");
@@ -102,18 +121,16 @@ fn main() -> ExitCode {
 fn run((name, scenario): Scenario) -> Result<(), Failed> {
     let mut shared = WORLD.lock().unwrap_or_else(PoisonError::into_inner);
     // It is put back only after a success, so that one failure does not cause the next.
-    let is_mixed = name.starts_with("lab::mixed::");
-    let kept =
-        shared.take().and_then(|(world, was_mixed)| (was_mixed == is_mixed).then_some(world));
-    let must_join = is_mixed && kept.is_none();
-    let world = kept
-        .map_or_else(if is_mixed { mixed::start } else { World::start }, Ok)
-        .map_err(|error| format!("{error:#}"))?;
+    let (setting, start, join_all) =
+        SETTINGS.into_iter().find(|(beginning, ..)| name.starts_with(beginning)).unwrap_or(SHARED);
+    let kept = shared.take().and_then(|(world, was)| (was == setting).then_some(world));
+    let must_join = kept.is_none();
+    let world = kept.map_or_else(start, Ok).map_err(|error| format!("{error:#}"))?;
     let started = Instant::now();
-    let joined = if must_join { mixed::join_all(&world) } else { Ok(()) };
+    let joined = if must_join { join_all(&world) } else { Ok(()) };
     let Err(error) = joined.and_then(|()| scenario(&world)) else {
         eprint!("[{} s] ", started.elapsed().as_secs());
-        *shared = Some((world, is_mixed));
+        *shared = Some((world, setting));
         return Ok(());
     };
     eprintln!("{error:#}");

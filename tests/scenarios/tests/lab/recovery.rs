@@ -78,7 +78,7 @@ fn members_outlast_a_new_authority_and_the_total_loss_of_the_broker(world: &Worl
     let before = (memberships()?, import_in_east(world)?);
 
     world.lab.replace_authority("hub")?;
-    world.status_says("east", "Its certificate is not trusted. If its authority or name has changed, write a new invitation")?;
+    world.status_says("east", "Its certificate is not trusted. If its authority or name has changed, set the value broker.")?;
     refused(world.invite("east"), "give --replace")?;
     world.cluster("hub").wipe_etcd()?;
     world.tombolo("hub", "broker init")?;

@@ -1,0 +1,94 @@
+//! The way to the broker: its authority, and a proxy if the environment names one.
+
+use std::{env, net::IpAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Uri;
+use hyper_util::client::proxy::matcher::Matcher;
+use kube::{Client, Config};
+use rustls_pki_types::{CertificateDer, pem::PemObject};
+use tokio::net::lookup_host;
+use tombolo_api::invitation::{Invitation, Token};
+
+pub fn client(url: &Uri, invitation: &Invitation, token: &Token) -> Result<Client> {
+    anyhow::ensure!(url.scheme_str() == Some("https"), "its URL must begin with https://");
+    let pem = BASE64_STANDARD.decode(&invitation.certificate_authority)?;
+    let authorities = CertificateDer::pem_slice_iter(&pem).map(|der| der.map(|der| der.to_vec()));
+    let authorities = authorities
+        .collect::<Result<Vec<_>, _>>()
+        .context("its certificate authority is not PEM")?;
+    let mut config = Config::new(url.clone());
+    config.root_cert = Some(authorities).filter(|authorities| !authorities.is_empty());
+    config.auth_info.token = Some(token.0.clone().into());
+    config.connect_timeout = Some(Duration::from_secs(5));
+    config.proxy_url = proxy(url)?;
+    Ok(config.try_into()?)
+}
+
+/// The broker's and its proxy's.
+pub async fn addresses(url: &Uri) -> Vec<IpAddr> {
+    let mut addresses = Vec::new();
+    for url in [url.clone()].into_iter().chain(proxy(url).ok().flatten()) {
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+        addresses
+            .extend(lookup_host((host, 0)).await.into_iter().flatten().map(|address| address.ip()));
+    }
+    addresses.sort();
+    addresses
+}
+
+fn proxy(url: &Uri) -> Result<Option<Uri>> {
+    let variable = |name: &str| {
+        [name, &name.to_lowercase()]
+            .into_iter()
+            .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
+    };
+    variable("HTTPS_PROXY").map_or(Ok(None), |proxy| {
+        unless_exempt(url, &proxy, &variable("NO_PROXY").unwrap_or_default())
+    })
+}
+
+fn unless_exempt(url: &Uri, proxy: &str, exempt: &str) -> Result<Option<Uri>> {
+    let proxy = format!("{}{}", if proxy.contains("://") { "" } else { "http://" }, proxy.trim());
+    // It may hold a password, so no error quotes it.
+    let parsed = proxy
+        .parse::<Uri>()
+        .ok()
+        .filter(|proxy| matches!(proxy.scheme_str(), Some("http" | "https")));
+    let is_used = exempt.trim() != "*"
+        && Matcher::builder().https("http://proxy").no(exempt).build().intercept(url).is_some();
+    is_used
+        .then(|| parsed.context("HTTPS_PROXY is not like http://proxy.example.com:3128"))
+        .transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_proxy_is_used_unless_the_broker_is_exempt() {
+        let way = |url: &str, proxy, exempt| {
+            unless_exempt(&url.parse().unwrap(), proxy, exempt)
+                .map(|proxy| proxy.map(|proxy| proxy.to_string()))
+        };
+        assert_eq!(
+            way("https://hub.example.com", "me:word@proxy:3128", ".svc").unwrap().unwrap(),
+            "http://me:word@proxy:3128/"
+        );
+        for (url, exempt) in [
+            ("https://hub.example.com", "a, .example.com"),
+            ("https://10.0.0.1:6443", "10.0.0.0/8"),
+            ("https://10.0.0.1", "*"),
+        ] {
+            assert_eq!(way(url, "proxy:3128", exempt).unwrap(), None);
+        }
+        assert!(
+            !way("https://hub", "socks5://me:word@proxy", "")
+                .unwrap_err()
+                .to_string()
+                .contains("word")
+        );
+    }
+}

@@ -1,0 +1,150 @@
+//! `tombolo upgrade`: brings a broker or a member to this command's release, or back to the one before.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use kube::Client;
+use serde_json::{Value, json};
+use tombolo_api::{VERSION, settings::Settings};
+
+use crate::{
+    broker,
+    helm::Release,
+    installation,
+    join::wait,
+    target::Target,
+    terminal::{self, say},
+    values::{self, Values},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    values: Values,
+    /// Only this, where the cluster is both. Values go to the member unless this says broker
+    #[arg(long, value_enum, value_name = "PART")]
+    only: Option<Part>,
+    /// Go back to the release and the values before the last change
+    #[arg(long, conflicts_with_all = ["image", "set", "values"])]
+    rollback: bool,
+    /// How long to wait for the pods
+    #[arg(long, default_value = "5m", value_name = "DURATION", value_parser = terminal::duration)]
+    timeout: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Broker,
+    Member,
+}
+
+pub async fn run(args: Args, target: &Target) -> Result<()> {
+    let client = target.connect().await?;
+    let wanted = |part, release: Release| {
+        anyhow::Ok(
+            (args.only.is_none_or(|only| only == part) && release.exists()?).then_some(release),
+        )
+    };
+    let mut broker = wanted(Part::Broker, Release::of_broker(target, &client).await?)?;
+    let mut member = wanted(Part::Member, Release::of_member(target, &client).await?)?;
+    ensure!(
+        broker.is_some() || member.is_some(),
+        "Helm has no such release of Tombolo here: choose the cluster with --context, or, for rendered manifests, render and apply the newer chart"
+    );
+    if args.rollback {
+        // Their histories differ, and a guess could undo an unrelated change.
+        ensure!(
+            broker.is_none() || member.is_none(),
+            "this cluster is both the broker and a member: say which with --only"
+        );
+    } else {
+        prepare(broker.as_mut(), member.as_mut(), &args.values)?;
+    }
+    for (name, release) in [("broker", &broker), ("member", &member)] {
+        let Some(release) = release else { continue };
+        let before = release.version()?;
+        if args.rollback { release.roll_back() } else { release.install() }?;
+        say(&format!("The {name}'s chart and CRDs went from {before} to {}.", release.version()?));
+    }
+    if member.is_some() {
+        let cure = if args.rollback {
+            ""
+        } else {
+            ". `tombolo upgrade --rollback --only member` goes back"
+        };
+        settle(&client, args.timeout).await.map_err(|error| anyhow!("{error:#}{cure}"))?;
+    }
+    Ok(())
+}
+
+/// Checks the values of both before either is changed.
+fn prepare(
+    broker: Option<&mut Release>,
+    member: Option<&mut Release>,
+    given: &Values,
+) -> Result<()> {
+    if let Some(broker) = broker {
+        broker.keep_values()?;
+        if member.is_none() {
+            ensure!(given.image.is_none(), "a broker runs no pods: leave out --image");
+            given.give_to(broker, json!({}))?;
+        }
+        broker::check_values(broker)?;
+    }
+    if let Some(member) = member {
+        member.keep_values()?;
+        let mut flags = json!({});
+        if given.image.is_none() && member.version()? != VERSION {
+            let stored: Value = serde_saphyr::from_str(&member.stored_values()?)?;
+            flags["image"] = next_image(&stored["image"], values::DEFAULT_IMAGE)?;
+        }
+        given.give_to(member, flags)?;
+        values::settings(member)?;
+    }
+    Ok(())
+}
+
+/// An image with no tag follows the chart. Any other would leave the old daemons beside new CRDs.
+fn next_image(stored: &Value, default: Option<&str>) -> Result<Value> {
+    let is_pinned = ["tag", "digest"].iter().any(|key| !stored[key].is_null() && stored[key] != "");
+    match default.map(values::image).filter(|default| default["repository"] == stored["repository"])
+    {
+        _ if !is_pinned => Ok(json!({})),
+        Some(default) => Ok(default),
+        None => bail!(
+            "the release's values name an image of an earlier version: give --image with that of {VERSION}"
+        ),
+    }
+}
+
+async fn settle(client: &Client, timeout: Duration) -> Result<()> {
+    let map = installation::settings_map(client).await?.unwrap_or_default();
+    wait::until_ready(
+        client,
+        &Settings::from_config_map(&map).map_err(|error| anyhow!(error))?,
+        timeout,
+    )
+    .await?;
+    for warning in wait::for_tunnels(client).await? {
+        say(&format!("warning: {warning}"));
+    }
+    say("Its pods are ready. `tombolo version` shows the other members.");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pinned_image_is_replaced_only_by_a_default_from_the_same_repository() {
+        let next = |stored: &str, default| next_image(&values::image(stored), default).ok();
+        assert_eq!(next("mine/tombolo", None), Some(json!({})));
+        assert_eq!(
+            next("mine/tombolo:1", Some("mine/tombolo:2")),
+            Some(values::image("mine/tombolo:2"))
+        );
+        assert_eq!(next("mirror/tombolo:1", Some("mine/tombolo:2")), None);
+        assert_eq!(next("mine/tombolo@sha256:00", None), None);
+    }
+}

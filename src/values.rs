@@ -1,0 +1,94 @@
+//! The flags by which `join` and `upgrade` give values to a chart.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::{Value, json};
+use tombolo_api::{settings::Settings, text};
+
+use crate::{helm::Release, terminal};
+
+#[derive(clap::Args)]
+pub struct Values {
+    /// Tombolo's image, where this cluster's nodes can pull it
+    #[arg(long, value_name = "REF")]
+    pub image: Option<String>,
+    /// A chart value, as for Helm
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// A file of chart values
+    #[arg(long, short = 'f', value_name = "FILE")]
+    values: Vec<PathBuf>,
+}
+
+/// Whoever publishes an image can build the command with its name.
+pub const DEFAULT_IMAGE: Option<&str> = option_env!("TOMBOLO_IMAGE");
+const MAX_VALUES_BYTES: usize = 1024 * 1024;
+
+impl Values {
+    /// Files come first, then the verb's own `flags`, and `--set` last.
+    pub fn give_to(&self, release: &mut Release, mut flags: Value) -> Result<()> {
+        for path in &self.values {
+            let bytes = terminal::read(path, MAX_VALUES_BYTES)?;
+            let name = path.display();
+            ensure!(
+                bytes.len() <= MAX_VALUES_BYTES,
+                "{name} is over 1 MiB, so it is not a file of chart values"
+            );
+            let yaml = text::decode(&bytes)
+                .with_context(|| format!("{name} is not text: save it as UTF-8"))?;
+            // Helm would name our copy of the file.
+            if let Err(error) = serde_saphyr::from_str::<Value>(&yaml) {
+                let error = error.to_string();
+                let problem =
+                    error.lines().next().unwrap_or_default().trim_start_matches("error: ");
+                bail!("{name} is not YAML: {problem}. Look for tabs and no-break spaces");
+            }
+            release.add_values(&yaml)?;
+        }
+
+        if let Some(reference) = &self.image {
+            flags["image"] = image(reference);
+        }
+        release.add_values(&flags.to_string())?;
+        self.set.iter().for_each(|assignment| release.set(assignment));
+        Ok(())
+    }
+}
+
+/// What a member's values come to. It checks them all.
+pub fn settings(release: &Release) -> Result<Settings> {
+    let rendered: ConfigMap = serde_saphyr::from_str(&release.render("settings.yaml")?)?;
+    Settings::from_config_map(&rendered).map_err(|error| anyhow!("in the chart's values: {error}"))
+}
+
+pub fn image(reference: &str) -> Value {
+    let (name, digest) = reference.split_once('@').unwrap_or((reference, ""));
+    // A colon before a slash belongs to the registry's port.
+    let (repository, tag) =
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
+    json!({ "repository": repository, "tag": tag, "digest": digest })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_reference_is_split_at_its_tag_and_digest_but_not_its_port() {
+        for (reference, parts) in [
+            ("localhost/tombolo:dev", ["localhost/tombolo", "dev", ""]),
+            ("example.com:5000/tombolo", ["example.com:5000/tombolo", "", ""]),
+            (
+                "example.com:5000/tombolo:1@sha256:ab",
+                ["example.com:5000/tombolo", "1", "sha256:ab"],
+            ),
+        ] {
+            assert_eq!(
+                ["repository", "tag", "digest"].map(|key| image(reference)[key].clone()),
+                parts
+            );
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Upgrading and rolling back, from charts that imitate an older release: its version, and CRDs that lack a field.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::Result;
+use tombolo_lab::Run;
+use tombolo_scenarios::{IMAGE, contains, equal, eventually, flows::Flows, refused, repository};
+
+use crate::{
+    exports::PAIR,
+    world::{WIREGUARD, World},
+};
+
+scenarios![the_broker_and_the_members_upgrade_in_either_order_and_roll_back];
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A copy of a chart with another version, in whose CRDs `field` has another name.
+fn chart(world: &World, name: &str, version: &str, field: &str) -> Result<PathBuf> {
+    let copy = world.lab.dir().join(format!("{name}-{version}"));
+    world
+        .lab
+        .command("cp")
+        .arg("-rT")
+        .arg(repository("deploy/charts").join(name))
+        .arg(&copy)
+        .run()?;
+    for (file, from, to) in [
+        ("Chart.yaml", VERSION, version),
+        ("templates/crds.yaml", &format!(" {field}:"), " somethingElse:"),
+    ] {
+        fs::write(copy.join(file), fs::read_to_string(copy.join(file))?.replace(from, to))?;
+    }
+    Ok(copy)
+}
+
+fn the_broker_and_the_members_upgrade_in_either_order_and_roll_back(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    let flows = Flows::start(&east, &west)?;
+    let helm_upgrade = |cluster: &str, chart: PathBuf| {
+        let release = if cluster == "hub" { "tombolo-broker -n tombolo-broker" } else { "tombolo" };
+        world.helm(cluster, &format!("upgrade {release} --reuse-values")).arg(chart).run()
+    };
+    let has_field = |cluster, expected| {
+        let (kind, field) = if cluster == "hub" {
+            ("advertisements", "account")
+        } else {
+            ("localclusters", "brokerVersion")
+        };
+        equal(
+            world
+                .kubectl(cluster, &format!("get crd {kind}.tombolo.dev -o json"))?
+                .contains(&format!("\"{field}\": {{")),
+            expected,
+        )
+    };
+    let versions = |cluster| {
+        anyhow::Ok(Vec::from_iter(world.tombolo(cluster, "version")?.split_whitespace()).join(" "))
+    };
+    let all_with_broker = |broker: &str| {
+        format!(
+            "tombolo {VERSION} PART NAME VERSION broker - {broker} member east {VERSION} member west {VERSION}"
+        )
+    };
+    helm_upgrade("hub", chart(world, "tombolo-broker", "0.0.1", "account")?)?;
+    helm_upgrade("east", chart(world, "tombolo", "0.0.1", "brokerVersion")?)?;
+    ["hub", "east"].into_iter().try_for_each(|cluster| has_field(cluster, false))?;
+
+    // A member first. The older broker keeps the field that it does not know.
+    refused(world.tombolo("east", "upgrade"), "give --image")?;
+    contains(
+        &world.tombolo("east", &format!("upgrade --image {IMAGE} --set logLevel=debug"))?,
+        &format!("went from 0.0.1 to {VERSION}"),
+    )?;
+    has_field("east", true)?;
+    contains(
+        &world.kubectl(
+            "hub",
+            "-n tombolo-member-east get advertisement east -o jsonpath={.spec.account}",
+        )?,
+        "member-",
+    )?;
+    eventually("the versions", || equal(versions("east")?, all_with_broker("0.0.1")))?;
+    world.tombolo("hub", "upgrade")?;
+    has_field("hub", true)?;
+    equal(versions("hub")?, all_with_broker(VERSION))?;
+
+    // Now the broker is ahead of a member.
+    contains(
+        &world.tombolo("east", "upgrade --rollback")?,
+        &format!("went from {VERSION} to 0.0.1"),
+    )?;
+    has_field("east", false)?;
+    equal(
+        world
+            .kubectl("east", "-n tombolo-system get daemonsets -o yaml")?
+            .contains("--log-level=debug"),
+        false,
+    )?;
+    world.connected(&PAIR)?;
+    helm_upgrade("east", repository("deploy/charts/tombolo"))?;
+    has_field("east", true)?;
+
+    helm_upgrade("hub", chart(world, "tombolo-broker", "99.0.0", "account")?)?;
+    for verb in ["upgrade", "broker init"] {
+        refused(world.tombolo("hub", verb), "is of Tombolo 99.0.0")?;
+    }
+    world.tombolo("hub", "upgrade --rollback")?;
+    has_field("hub", true)?;
+    world.connected(&PAIR)?;
+    flows.lost_nothing()
+}
