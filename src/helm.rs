@@ -35,6 +35,12 @@ pub struct Release {
     values: Vec<OsString>,
 }
 
+/// What is installed.
+pub struct Stored {
+    pub version: String,
+    pub values: Value,
+}
+
 impl Release {
     pub async fn of_member(target: &Target, client: &Client) -> Result<Self> {
         Self::new(target, RELEASE, &release_name::<LocalCluster>(client, RELEASE).await?, NAMESPACE)
@@ -69,23 +75,21 @@ impl Release {
 
     /// Starts from the values that the release has, so that running a command again keeps them.
     /// Fails if the release is newer than this command, whose chart would take its CRDs back.
-    pub fn keep_values(&mut self) -> Result<()> {
-        if self.exists()? {
-            let installed = self.version()?;
-            ensure!(
-                !is_newer(&installed, VERSION),
-                "the release {} is of Tombolo {installed}, and this command of {VERSION}: use a newer command, or `tombolo upgrade --rollback` to go back",
-                self.name
-            );
-            self.add_values(&self.stored_values()?)?;
+    pub fn keep_values(&mut self) -> Result<Option<Stored>> {
+        if !self.exists()? {
+            return Ok(None);
         }
-        Ok(())
-    }
-
-    /// In YAML.
-    pub fn stored_values(&self) -> Result<String> {
+        let version = self.version()?;
+        ensure!(
+            !is_newer(&version, VERSION),
+            "the release {} is of Tombolo {version}, and this command of {VERSION}: use a newer command, or `tombolo upgrade --rollback` to go back",
+            self.name
+        );
         let arguments = ["values", "--output=yaml"].map(OsString::from);
-        self.helm("get", arguments.into_iter().chain(self.name()))
+        let yaml = self.helm("get", arguments.into_iter().chain(self.name()))?;
+        self.add_values(&yaml)?;
+        // The parser's message would quote the invitation.
+        Ok(Some(Stored { version, values: serde_saphyr::from_str(&yaml).unwrap_or_default() }))
     }
 
     /// The release of Tombolo that is installed.

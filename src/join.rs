@@ -5,10 +5,7 @@ mod preview;
 pub mod wait;
 
 use self::preview::Preview;
-use crate::{
-    output::Output,
-    values::{self, Values},
-};
+use crate::{output::Output, values::Values};
 use serde_json::Value;
 use std::{path::PathBuf, time::Duration};
 
@@ -72,12 +69,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let client = target.connect().await?;
     let mut release = Release::of_member(target, &client).await?;
     let is_new = !release.exists()?;
-    if let Some(default) = values::DEFAULT_IMAGE.filter(|_| is_new) {
-        release.add_values(&json!({ "image": values::image(default) }).to_string())?;
-    }
-    release.keep_values()?;
-    args.values.give_to(&mut release, args.as_values(&invitation))?;
-    let settings = values::settings(&release)?;
+    let settings = args.values.give_to_member(&mut release, args.as_values(&invitation))?;
     let invitation = invitation.amended(&settings.broker);
     let checked = checks::run(&client, &invitation, &settings, args.skip_broker_check).await?;
     if args.dry_run {

@@ -54,13 +54,10 @@ pub async fn run(Args { name, consent }: Args, target: &Target) -> Result<()> {
     // The garbage collector would do the rest, but not at once.
     let namespace = names::member_namespace(&name);
     delete::<ClusterRoleBinding>(&client, &namespace).await?;
-    api::delete::<RoleBinding>(
-        &client,
-        Some(&namespace),
-        names::BROKER_WRITER_ROLE,
-        &DeleteParams::default(),
-    )
-    .await?;
+    for binding in [names::BROKER_WRITER_ROLE, names::BROKER_PUBLISHER_ROLE] {
+        api::delete::<RoleBinding>(&client, Some(&namespace), binding, &DeleteParams::default())
+            .await?;
+    }
     delete::<Namespace>(&client, &namespace).await?;
     // The ledger must know the addresses first, and then that they are free.
     take_stock(&client).await?;

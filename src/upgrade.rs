@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use kube::Client;
-use serde_json::{Value, json};
-use tombolo_api::{VERSION, settings::Settings};
+use serde_json::json;
+use tombolo_api::settings::Settings;
 
 use crate::{
     broker,
@@ -14,7 +14,7 @@ use crate::{
     join::wait,
     target::Target,
     terminal::{self, say},
-    values::{self, Values},
+    values::Values,
 };
 
 #[derive(clap::Args)]
@@ -92,29 +92,9 @@ fn prepare(
         broker::check_values(broker)?;
     }
     if let Some(member) = member {
-        member.keep_values()?;
-        let mut flags = json!({});
-        if given.image.is_none() && member.version()? != VERSION {
-            let stored: Value = serde_saphyr::from_str(&member.stored_values()?)?;
-            flags["image"] = next_image(&stored["image"], values::DEFAULT_IMAGE)?;
-        }
-        given.give_to(member, flags)?;
-        values::settings(member)?;
+        given.give_to_member(member, json!({}))?;
     }
     Ok(())
-}
-
-/// An image with no tag follows the chart. Any other would leave the old daemons beside new CRDs.
-fn next_image(stored: &Value, default: Option<&str>) -> Result<Value> {
-    let is_pinned = ["tag", "digest"].iter().any(|key| !stored[key].is_null() && stored[key] != "");
-    match default.map(values::image).filter(|default| default["repository"] == stored["repository"])
-    {
-        _ if !is_pinned => Ok(json!({})),
-        Some(default) => Ok(default),
-        None => bail!(
-            "the release's values name an image of an earlier version: give --image with that of {VERSION}"
-        ),
-    }
 }
 
 async fn settle(client: &Client, timeout: Duration) -> Result<()> {
@@ -130,21 +110,4 @@ async fn settle(client: &Client, timeout: Duration) -> Result<()> {
     }
     say("Its pods are ready. `tombolo version` shows the other members.");
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pinned_image_is_replaced_only_by_a_default_from_the_same_repository() {
-        let next = |stored: &str, default| next_image(&values::image(stored), default).ok();
-        assert_eq!(next("mine/tombolo", None), Some(json!({})));
-        assert_eq!(
-            next("mine/tombolo:1", Some("mine/tombolo:2")),
-            Some(values::image("mine/tombolo:2"))
-        );
-        assert_eq!(next("mirror/tombolo:1", Some("mine/tombolo:2")), None);
-        assert_eq!(next("mine/tombolo@sha256:00", None), None);
-    }
 }

@@ -1,6 +1,7 @@
 //! The flags by which `join` and `upgrade` give values to a chart.
 
 use std::path::PathBuf;
+use tombolo_api::VERSION;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -23,10 +24,41 @@ pub struct Values {
 }
 
 /// Whoever publishes an image can build the command with its name.
-pub const DEFAULT_IMAGE: Option<&str> = option_env!("TOMBOLO_IMAGE");
+const DEFAULT_IMAGE: Option<&str> = option_env!("TOMBOLO_IMAGE");
 const MAX_VALUES_BYTES: usize = 1024 * 1024;
 
 impl Values {
+    /// Starts from the values that a member's `release` has, checks them all, and returns what they come to.
+    pub fn give_to_member(&self, release: &mut Release, flags: Value) -> Result<Settings> {
+        let stored = release.keep_values()?;
+        // An image with no tag follows the chart. Any other would leave the old daemons beside new CRDs.
+        let outdated = stored
+            .as_ref()
+            .filter(|stored| stored.version != VERSION)
+            .map(|stored| &stored.values["image"]);
+        let outdated = outdated.filter(|image| {
+            ["tag", "digest"].iter().any(|key| !image[key].is_null() && image[key] != "")
+        });
+        let before = outdated.map(|_| rendered_image(release)).transpose()?;
+        let suits = |default: &Value| {
+            stored.is_none()
+                || outdated.is_some_and(|old| old["repository"] == default["repository"])
+        };
+        if let Some(default) = DEFAULT_IMAGE.map(image).filter(suits) {
+            release.add_values(&json!({ "image": default }).to_string())?;
+        }
+        self.give_to(release, flags)?;
+        if let Some(before) = before.filter(|_| self.image.is_none()) {
+            ensure!(
+                rendered_image(release)? != before,
+                "the release's values name the image {before}, of an earlier version: give --image with that of {VERSION}"
+            );
+        }
+        let rendered: ConfigMap = serde_saphyr::from_str(&release.render("settings.yaml")?)?;
+        Settings::from_config_map(&rendered)
+            .map_err(|error| anyhow!("in the chart's values: {error}"))
+    }
+
     /// Files come first, then the verb's own `flags`, and `--set` last.
     pub fn give_to(&self, release: &mut Release, mut flags: Value) -> Result<()> {
         for path in &self.values {
@@ -57,13 +89,13 @@ impl Values {
     }
 }
 
-/// What a member's values come to. It checks them all.
-pub fn settings(release: &Release) -> Result<Settings> {
-    let rendered: ConfigMap = serde_saphyr::from_str(&release.render("settings.yaml")?)?;
-    Settings::from_config_map(&rendered).map_err(|error| anyhow!("in the chart's values: {error}"))
+/// The controller's, as the values so far have it.
+fn rendered_image(release: &Release) -> Result<Value> {
+    let deployment: Value = serde_saphyr::from_str(&release.render("controller.yaml")?)?;
+    Ok(deployment["spec"]["template"]["spec"]["containers"][0]["image"].clone())
 }
 
-pub fn image(reference: &str) -> Value {
+fn image(reference: &str) -> Value {
     let (name, digest) = reference.split_once('@').unwrap_or((reference, ""));
     // A colon before a slash belongs to the registry's port.
     let (repository, tag) =

@@ -115,7 +115,8 @@ fn witnesses(snapshot: &Snapshot, node: &TransitNode) -> impl Iterator<Item = (S
 fn of_peer(peer: &PeerCluster) -> Vec<Finding> {
     let (name, conditions) = (peer.name_any(), Conditions::of(&peer.status));
     let object = finding::member(&name);
-    let mut findings = failed(&object, "", conditions);
+    let mut findings =
+        failed(&object, "", if peer.spec.mode == PeerMode::Block { &[] } else { conditions });
     findings.extend(of_mode(peer).map(|finding| finding.only(Severity::Note)));
     if peer.spec.has_tunnels() && peer.spec.gateways.is_empty() {
         findings.push(

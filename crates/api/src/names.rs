@@ -25,6 +25,7 @@ pub const BROKER: &str = "tombolo-broker";
 pub const LEDGER_CONFIG_MAP: &str = "tombolo-ledger";
 pub const BROKER_READER_ROLE: &str = "tombolo-broker-reader";
 pub const BROKER_WRITER_ROLE: &str = "tombolo-broker-writer";
+pub const BROKER_PUBLISHER_ROLE: &str = "tombolo-broker-publisher";
 
 /// `true` makes a node a gateway; `false` keeps Tombolo from choosing it.
 pub const GATEWAY_LABEL: &str = "tombolo.dev/gateway";

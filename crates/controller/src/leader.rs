@@ -283,7 +283,8 @@ impl Leader {
         shares_services: bool,
     ) -> Result<Verdict> {
         let (listing, before) = (&roster.listing, self.objects.peer_specs());
-        let Recalled { members, kept } = listing.recall(local, &before);
+        let Recalled { mut members, kept } = listing.recall(local, &before);
+        modes.hold_blocked(&mut members, &before, local);
         let mut admitted = admission::admit(local, &members, &listing.with_published_views(before));
         for (name, why) in &listing.unreadable {
             admitted.entry(name.clone()).or_insert_with(|| Admission::set_aside(name, why));

@@ -63,7 +63,10 @@ impl OwnedTable {
             .applied
             .as_ref()
             .is_some_and(|applied| applied.contents.as_deref() == Some(contents));
-        if !has_drifted && let Some(listing) = self.listing().await? {
+        if !has_drifted
+            && let Some(listing) =
+                self.listing().await?.filter(|listing| !listing.contains("policy drop"))
+        {
             let updated = async {
                 for step in script.update(&listing) {
                     run(&step).await?;

@@ -1,6 +1,11 @@
 //! Which members are routed, in standby or blocked.
 
+use crate::{
+    admission::{Local, Member},
+    recall,
+};
 use std::collections::BTreeMap;
+use tombolo_api::local::PeerClusterSpec;
 
 use tombolo_api::{
     condition::Verdict,
@@ -23,6 +28,23 @@ impl Modes {
             Some(word) => parse(word).or(before).unwrap_or(PeerMode::Block),
             None if self.standby => PeerMode::Standby,
             None => PeerMode::Route,
+        }
+    }
+
+    /// A blocked member stays as it was last accepted, so that it can claim no more addresses.
+    pub fn hold_blocked(
+        &self,
+        members: &mut [Member],
+        before: &BTreeMap<String, PeerClusterSpec>,
+        local: &Local,
+    ) {
+        for member in members {
+            let held = before.get(&member.name);
+            if self.of(&member.name, held.map(|peer| peer.mode)) == PeerMode::Block {
+                member.advertisement =
+                    recall::from_memory(&member.name, &held.cloned().unwrap_or_default(), local)
+                        .advertisement;
+            }
         }
     }
 
@@ -92,5 +114,28 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_blocked_member_keeps_what_it_had_and_gains_nothing() {
+        let before = on_node(3).peers;
+        let advertisement = tombolo_api::broker::AdvertisementSpec {
+            pod_ranges: ranges("192.168.50.0/24"),
+            ..Default::default()
+        };
+        let mut members = ["west", "new", "free"].map(|name| Member {
+            name: name.into(),
+            membership: Default::default(),
+            advertisement: advertisement.clone(),
+        });
+        let modes = Modes {
+            chosen: ["west", "new"].map(|name| (name.into(), "block".into())).into(),
+            standby: false,
+        };
+        modes.hold_blocked(&mut members, &before, &Local::default());
+        assert_eq!(
+            members.map(|member| member.advertisement.pod_ranges),
+            ["10.2.0.0/16", "", "192.168.50.0/24"].map(ranges)
+        );
     }
 }

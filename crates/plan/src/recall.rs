@@ -119,7 +119,7 @@ pub fn membership(name: &str, peer: &PeerClusterSpec) -> MembershipSpec {
     }
 }
 
-fn from_memory(name: &str, peer: &PeerClusterSpec, local: &Local) -> Member {
+pub(crate) fn from_memory(name: &str, peer: &PeerClusterSpec, local: &Local) -> Member {
     let advertisement = AdvertisementSpec {
         revision: peer.revision,
         version: peer.version.clone(),

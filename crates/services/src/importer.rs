@@ -99,6 +99,16 @@ async fn follow_what_is_known(
     own: Option<Offer>,
 ) -> Result<()> {
     let Some(import) = import else { return Ok(()) };
+    let is_member = |name: &String| {
+        *name == view.context.member || view.context.peers.values().any(|peer| peer.name == *name)
+    };
+    let exporters = import.status.as_ref().map_or(&[][..], |status| &status.clusters);
+    if own.is_none()
+        && !exporters.is_empty()
+        && !exporters.iter().any(|exporter| is_member(&exporter.cluster))
+    {
+        return remove(key, &view.local, Some(import)).await;
+    }
     let is_from =
         |slice: &EndpointSlice, cluster| slice.labels().get(SOURCE_CLUSTER_LABEL) == Some(cluster);
     let (present, remote): (Vec<_>, Vec<_>) = ours(&view.local.slices, key)

@@ -2,7 +2,7 @@
 //!
 //! Packets come from several sources: the TUN device's queues, and the sockets. A flow keeps to one source, and a
 //! source has one thread at a time, so order is kept. One thread serves them all, which spares an answer the waking
-//! of another. When several sources are busy at once, it lends some to helpers.
+//! of another. It lends the sources that are busy to helpers, while there are cores for them.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -37,12 +37,12 @@ enum Source<'a> {
 /// A source that is still busy after this is lent again.
 const LOAN: Duration = Duration::from_millis(500);
 
-/// Carries traffic on up to so many `threads`, until the engine stops.
-pub fn carry(shared: &Shared, handshakes: &SyncSender<Datagram>, threads: usize) -> io::Result<()> {
+/// Carries traffic with up to so many `helpers`, until the engine stops.
+pub fn carry(shared: &Shared, handshakes: &SyncSender<Datagram>, helpers: usize) -> io::Result<()> {
     let crew = Crew {
         shared,
         handshakes,
-        most_helpers: threads - 1,
+        most_helpers: helpers,
         lent: Mutex::default(),
         returned: Flag::new()?,
     };
@@ -66,7 +66,7 @@ impl Crew<'_> {
                 Some(&self.returned),
                 PollTimeout::NONE,
             )?;
-            for &number in busy.iter().skip(1).take(self.most_helpers - lent.len()) {
+            for &number in busy.iter().take(self.most_helpers - lent.len()) {
                 self.lent.lock().push(number);
                 let helper = thread::Builder::new().name("wg-help".into());
                 if helper.spawn_scoped(scope, move || self.help(number)).is_err() {

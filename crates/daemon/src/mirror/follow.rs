@@ -91,10 +91,10 @@ impl<K: Object> Follower<K> {
                     if self.on_break == OnBreak::Freeze
                         && vouched_at.is_none_or(|at| at.elapsed() > VOUCHED_FOR)
                     {
-                        vouched_at = Some(Instant::now());
                         if !self.kind_is_ending().await.is_ok_and(|is_ending| !is_ending) {
                             return self.freeze(&state);
                         }
+                        vouched_at = Some(Instant::now());
                     }
                     observe(Version::of(&object), (None, None));
                 }

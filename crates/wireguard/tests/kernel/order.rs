@@ -20,6 +20,7 @@ const BURST: u64 = 50;
 fn busy_flows_keep_their_order_while_helpers_come_and_go() -> Result<()> {
     let pair = Pair::new(End::engine, End::engine)?;
     pair.ping()?;
+    let namespace = pair.near.host.enter(|| Ok(fs::read_link("/proc/thread-self/ns/net")?))?;
     let mut ends = Vec::new();
     for _ in 0..8 {
         let (near, far) =
@@ -36,13 +37,13 @@ fn busy_flows_keep_their_order_while_helpers_come_and_go() -> Result<()> {
         let mut helpers = std::collections::BTreeSet::new();
         let enough = wait_for("helpers and traffic", PATIENCE, || {
             let tasks = fs::read_dir("/proc/self/task")?.flatten().map(|task| task.path());
+            let tasks = tasks.filter(|task| {
+                fs::read_link(task.join("ns/net")).is_ok_and(|other| other == namespace)
+            });
             helpers.extend(tasks.filter(|task| {
                 fs::read_to_string(task.join("comm")).is_ok_and(|name| name == "wg-help\n")
             }));
-            ensure!(
-                helpers.len() >= 6 || thread::available_parallelism()?.get() == 1,
-                "{helpers:?}"
-            );
+            ensure!(helpers.len() >= 4, "{helpers:?}");
             ensure!(arrived.load(Relaxed) > 20_000, "only {arrived:?} have arrived");
             Ok(())
         });

@@ -17,22 +17,26 @@ rules:
     resources: [configmaps]
     resourceNames: [tombolo-broker]
     verbs: [get]
+{{- range $role := list "writer" "publisher" }}
 ---
-# Bound to each member in its own namespace.
+# Bound to each member in its own namespace: the writer to an invited one, the publisher to a declared one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: tombolo-broker-writer
+  name: tombolo-broker-{{ $role }}
 rules:
   - apiGroups: [tombolo.dev]
     resources: [advertisements, sharedservices, sharedslices]
     verbs: [create, update, delete, deletecollection]
-  # A member renews its own credential.
-  - apiGroups: [""]
-    resources: [serviceaccounts/token]
-    verbs: [create]
-  # And spends its invitation, whose token is bound to this empty Secret.
+  # A member spends its invitation, whose token is bound to this empty Secret.
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [tombolo-invitation]
     verbs: [delete]
+  {{- if eq $role "writer" }}
+  # And renews its own credential.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    verbs: [create]
+  {{- end }}
+{{- end }}

@@ -4,7 +4,6 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  version: {{ .Chart.AppVersion | quote }}
   name: tombolo-broker
   namespace: {{ .Release.Namespace }}
 data:

@@ -216,6 +216,8 @@ fn a_rebuilt_cluster_takes_its_old_name_and_addresses(world: &World) -> Result<(
     flows.lost_nothing()?;
     drop(flows);
 
+    let ask = "-n tombolo-member-west --as system:serviceaccount:tombolo-member-west:declared-1 create token declared-2";
+    refused(world.kubectl("hub", ask), "forbidden")?;
     apply_broker(world, 2)?;
     copy_secret(world, "west", "spare", 2)?;
     eventually("the rebuilt cluster at the old alias", || {

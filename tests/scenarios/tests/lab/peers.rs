@@ -107,7 +107,10 @@ fn a_block_drops_traffic_and_services_without_the_broker_and_ends_on_request(
     eventually("the import to go", || refused(service.import("east"), "not found"))?;
     world.status_says("north", "\neast Unreachable ")?;
     for (from, to) in [(&east, &north), (&north, &east)] {
-        ensure!(traffic::ping(&from.network()?, to.ip()).is_err(), "traffic passes");
+        eventually("the block", || {
+            let outcome = traffic::udp_echo(&from.network()?, to, (to.ip(), 7), 100);
+            refused(outcome, "nothing arrived")
+        })?;
     }
     refused(
         world.tombolo("east", &format!("diagnose address {}", north.ip())),

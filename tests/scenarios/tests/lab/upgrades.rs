@@ -80,6 +80,10 @@ fn the_broker_and_the_members_upgrade_in_either_order_and_roll_back(world: &Worl
         )?,
         "member-",
     )?;
+    contains(
+        &world.kubectl("east", "-n tombolo-system get daemonsets -o yaml")?,
+        "--log-level=debug",
+    )?;
     eventually("the versions", || equal(versions("east")?, all_with_broker("0.0.1")))?;
     world.tombolo("hub", "upgrade")?;
     has_field("hub", true)?;
