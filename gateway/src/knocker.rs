@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::sleep_until;
 use tombolo_daemon::{Task, Wakeup, lock};
 use tombolo_host::KnockSocket;
 use tombolo_probe::Knock;
@@ -15,28 +15,44 @@ use crate::pathfinder::{Pathfinder, Reaction};
 
 pub struct Knocker {
     pub port: u16,
+    /// Told when a round may have fallen due sooner.
+    pub steered: Wakeup,
     _task: Task,
 }
 
-const TICK: Duration = Duration::from_millis(250);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 
 impl Knocker {
     /// `wakeup` is told when a lane should move.
     pub fn start(port: u16, pathfinder: &Arc<Mutex<Pathfinder>>, wakeup: &Wakeup) -> Result<Self> {
-        let task = Task::spawn(knock(KnockSocket::bind(port)?, pathfinder.clone(), wakeup.clone()));
-        Ok(Self { port, _task: task })
+        let steered = Wakeup::default();
+        let task = Task::spawn(knock(
+            KnockSocket::bind(port)?,
+            pathfinder.clone(),
+            wakeup.clone(),
+            steered.clone(),
+        ));
+        Ok(Self { port, steered, _task: task })
     }
 }
 
-async fn knock(socket: KnockSocket, pathfinder: Arc<Mutex<Pathfinder>>, wakeup: Wakeup) {
-    let (mut ticks, mut buffer) = (interval(TICK), [0; Knock::LENGTH]);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+async fn knock(
+    socket: KnockSocket,
+    pathfinder: Arc<Mutex<Pathfinder>>,
+    wakeup: Wakeup,
+    steered: Wakeup,
+) {
+    let (mut earliest, mut buffer) = (Instant::now(), [0; Knock::LENGTH]);
+    let mut due = Some(earliest);
     loop {
         tokio::select! {
-            _ = ticks.tick() => {
+            () = steered.notified() => due = Some(earliest),
+            () = sleep_until(due.unwrap_or(earliest).into()), if due.is_some() => {
                 for (to, knock) in lock(&pathfinder).poll_knocks(Instant::now()) {
                     socket.send(&knock.encode(), to, None);
                 }
+                earliest = Instant::now() + SHORTEST_PAUSE;
+                due = lock(&pathfinder).next_round().map(|next| next.max(earliest));
             }
             Ok(visit) = socket.receive(&mut buffer) => {
                 let Some(knock) = Knock::decode(&buffer[..visit.length]) else { continue };

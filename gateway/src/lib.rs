@@ -190,6 +190,7 @@ impl Gateway {
         if self.knocker.as_ref().is_none_or(|knocker| knocker.port != port) {
             self.knocker = Some(Knocker::start(port, &self.pathfinder, &self.wakeup)?);
         }
+        self.knocker.iter().for_each(|knocker| knocker.steered.notify_one());
         applied?;
         let state = match own {
             None => reason::SPARE,

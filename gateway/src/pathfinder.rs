@@ -133,6 +133,10 @@ impl Pathfinder {
         changed.then_some(&self.proven)
     }
 
+    pub fn next_round(&self) -> Option<Instant> {
+        self.searches.values().map(Search::next_round).min()
+    }
+
     /// The questions that are due.
     pub fn poll_knocks(&mut self, now: Instant) -> Vec<(SocketAddr, Knock)> {
         self.questions.retain(|_, question| now < question.asked_at + LONGEST_ROUND_TRIP);

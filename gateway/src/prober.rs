@@ -15,7 +15,7 @@ use tombolo_api::{
     names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT},
 };
 use tombolo_daemon::{Task, Wakeup, lock};
-use tombolo_host::{Arrival, ProbeSocket};
+use tombolo_host::{Arrival, ProbeSocket, Tray};
 use tombolo_plan::{
     NodeInputs,
     gateway::{Lane, LaneFacts},
@@ -46,6 +46,8 @@ pub struct Findings {
 
 struct Shared {
     socket: ProbeSocket,
+    /// Waking for each routine message would cost more than all else.
+    tray: Tray,
     started: Instant,
     state: Mutex<State>,
     changed: Wakeup,
@@ -59,14 +61,20 @@ struct State {
     sizers: BTreeMap<IpAddr, Sizer>,
     /// Where queries may come from.
     node_ranges: Vec<Range>,
+
     meter: Arc<Meter>,
 }
+
+/// A flood must not keep our own probes from leaving.
+const MOST_AT_ONCE: usize = 4096;
 
 impl Prober {
     /// `wakeup` is told whenever the findings change in more than a round trip.
     pub fn start(inputs: &NodeInputs, wakeup: &Wakeup) -> Result<Self> {
+        let socket = ProbeSocket::bind(inputs.transit, GATEWAY_PROBE_PORT)?;
         let shared = Arc::new(Shared {
-            socket: ProbeSocket::bind(inputs.transit, GATEWAY_PROBE_PORT)?,
+            tray: socket.set_apart(Message::KIND_OFFSET, &Message::ROUTINE)?,
+            socket,
             started: Instant::now(),
             state: Mutex::new(State {
                 probes: GatewayProbes::new(inputs.transit, inputs.probe_schedule()),
@@ -124,6 +132,7 @@ impl Prober {
                 sizer.set_ceiling(ceiling);
                 state.sizers.insert(lane.transit, sizer);
             }
+
             (state.lanes, state.meter) = (lanes, meter);
             state.node_ranges.clone_from(&inputs.cluster.transit_ranges);
         });
@@ -169,11 +178,16 @@ impl Findings {
 async fn probe(shared: Arc<Shared>) {
     let mut buffer = [0; MAX_MESSAGE];
     loop {
+        shared.empty_tray();
         let mut due = pin!(sleep(shared.keep_time()));
         loop {
             tokio::select! {
-                () = &mut due => break,
-                Ok(arrival) = shared.socket.receive(&mut buffer) => shared.receive(&buffer[..arrival.length], &arrival),
+              () = &mut due => break,
+              Ok(arrival) = shared.socket.receive(&mut buffer) => {
+                 // What came before it must not undo it.
+                 shared.empty_tray();
+                 shared.receive(&buffer[..arrival.length], &arrival);
+              }
             }
         }
     }
@@ -186,6 +200,7 @@ async fn look_for_life(shared: Arc<Shared>) {
         let meter = lock(&shared.state).meter.clone();
         match meter.received_bytes().await {
             Ok(bytes) => {
+                shared.empty_tray();
                 shared.with(|state| state.probes.handle_traffic(&bytes, shared.started.elapsed()))
             }
             Err(error) => tracing::debug!("cannot read the lanes' counters: {error:#}"),
@@ -194,6 +209,14 @@ async fn look_for_life(shared: Arc<Shared>) {
 }
 
 impl Shared {
+    fn empty_tray(&self) {
+        let mut buffer = [0; MAX_MESSAGE];
+        for _ in 0..MOST_AT_ONCE {
+            let Some(arrival) = self.tray.take(&mut buffer) else { break };
+            self.receive(&buffer[..arrival.length], &arrival);
+        }
+    }
+
     /// Returns how long until the next time.
     fn keep_time(&self) -> Duration {
         self.with(|state| {
@@ -241,7 +264,11 @@ impl Shared {
                     _ => state.node_ranges.iter().any(|range| range.contains(from)),
                 };
                 if came_the_right_way {
-                    state.probes.handle_message(from, message, self.started.elapsed());
+                    state.probes.handle_message(
+                        from,
+                        message,
+                        self.started.elapsed().saturating_sub(arrival.age),
+                    );
                 }
             }
             match SizeMessage::decode(bytes).filter(|_| came_by_its_lane) {

@@ -26,7 +26,7 @@ pub use self::{
     knock_socket::{KnockSocket, Visit},
     nftables::counters,
     obstacles::firewall_obstacles,
-    probe_socket::{Arrival, ProbeSocket},
+    probe_socket::{Arrival, ProbeSocket, Tray},
 };
 use self::{netlink::Netlink, nftables::OwnedTable};
 

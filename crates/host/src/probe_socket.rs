@@ -1,9 +1,11 @@
 //! A UDP socket that sends on a device of the caller's choice, whatever the routes say.
 
+use nix::sys::time::TimeSpec;
 use std::{
     io::{self, IoSlice, IoSliceMut},
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, OwnedFd},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result, bail};
@@ -21,11 +23,16 @@ pub struct ProbeSocket {
     address: Ipv4Addr,
 }
 
+/// Where some of a [`ProbeSocket`]'s messages wait, without waking anyone.
+pub struct Tray(OwnedFd);
+
 pub struct Arrival {
     pub length: usize,
     pub from: SocketAddr,
     /// The index of the device that it came in on.
     pub device: u32,
+    /// How long it has waited in a tray.
+    pub age: Duration,
 }
 
 sockopt_impl!(PathMtuDiscovery, SetOnly, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::c_int);
@@ -34,17 +41,34 @@ impl ProbeSocket {
     /// The address need not exist yet.
     pub fn bind(address: IpAddr, port: u16) -> Result<Self> {
         let IpAddr::V4(address) = address else { bail!("{address} is not an IPv4 address") };
-        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-        let socket = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
-        socket::setsockopt(&socket, sockopt::IpFreebind, &true)?;
-        socket::setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
-        // A probe for a size leaves whole, whatever the kernel believes of the path.
-        socket::setsockopt(&socket, PathMtuDiscovery, &libc::IP_PMTUDISC_PROBE)?;
-        // A gateway hears a thousand nodes and lanes in one tick.
-        socket::setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
-        socket::bind(socket.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(address, port)))
-            .with_context(|| format!("cannot listen for probes on {address}:{port}"))?;
-        Ok(Self { socket: UdpSocket::from_std(socket.into())?, address })
+        Ok(Self { socket: UdpSocket::from_std(open(address, port, false)?.into())?, address })
+    }
+
+    /// From now on, a message that has one of these `pairs` of bytes at `offset` goes to the tray.
+    pub fn set_apart(&self, offset: u32, pairs: &[[u8; 2]]) -> Result<Tray> {
+        // Only now, so that binding still failed where another process has the port.
+        socket::setsockopt(&self.socket, sockopt::ReusePort, &true)?;
+        let tray = open(self.address, self.socket.local_addr()?.port(), true)?;
+        // Classic BPF, which returns the socket's place in the order of binding.
+        let step =
+            |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let choose = |place| step(libc::BPF_RET | libc::BPF_K, place, 0);
+        let mut program = vec![step(libc::BPF_LD | libc::BPF_H | libc::BPF_ABS, offset, 0)];
+        for pair in pairs {
+            program.extend([
+                step(
+                    libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
+                    u16::from_be_bytes(*pair).into(),
+                    1,
+                ),
+                choose(1),
+            ]);
+        }
+        program.push(choose(0));
+        let program =
+            libc::sock_fprog { len: program.len().try_into()?, filter: program.as_mut_ptr() };
+        socket::setsockopt(&tray, sockopt::AttachReusePortCbpf, &program)?;
+        Ok(Tray(tray))
     }
 
     /// The index of a device, while it exists.
@@ -73,18 +97,75 @@ impl ProbeSocket {
 
     /// Safe to cancel.
     pub async fn receive(&self, buffer: &mut [u8]) -> io::Result<Arrival> {
-        let receive = || {
-            let mut control = nix::cmsg_space!(libc::in_pktinfo);
-            let mut parts = [IoSliceMut::new(buffer)];
-            let (fd, flags) = (self.socket.as_raw_fd(), MsgFlags::empty());
-            let message = socket::recvmsg::<SockaddrIn>(fd, &mut parts, Some(&mut control), flags)?;
-            let device = message.cmsgs()?.find_map(|control| match control {
-                ControlMessageOwned::Ipv4PacketInfo(info) => Some(info.ipi_ifindex.cast_unsigned()),
-                _ => None,
-            });
-            let (from, device) = message.address.zip(device).ok_or(io::ErrorKind::InvalidData)?;
-            Ok(Arrival { length: message.bytes, from: SocketAddrV4::from(from).into(), device })
-        };
-        self.socket.async_io(Interest::READABLE, receive).await
+        self.socket.async_io(Interest::READABLE, || read(&self.socket, buffer)).await
+    }
+}
+
+impl Tray {
+    pub fn take(&self, buffer: &mut [u8]) -> Option<Arrival> {
+        read(&self.0, buffer).ok()
+    }
+}
+
+fn open(address: Ipv4Addr, port: u16, shares_port: bool) -> Result<OwnedFd> {
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    let socket = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
+    socket::setsockopt(&socket, sockopt::IpFreebind, &true)?;
+    socket::setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
+    socket::setsockopt(&socket, sockopt::ReusePort, &shares_port)?;
+    socket::setsockopt(&socket, sockopt::ReceiveTimestampns, &shares_port)?;
+    // A probe for a size leaves whole, whatever the kernel believes of the path.
+    socket::setsockopt(&socket, PathMtuDiscovery, &libc::IP_PMTUDISC_PROBE)?;
+    // A gateway hears a thousand nodes and lanes in one tick.
+    socket::setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20))?;
+    socket::bind(socket.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(address, port)))
+        .with_context(|| format!("cannot listen for probes on {address}:{port}"))?;
+    Ok(socket)
+}
+
+fn read(socket: &impl AsRawFd, buffer: &mut [u8]) -> io::Result<Arrival> {
+    let mut control = nix::cmsg_space!(libc::in_pktinfo, TimeSpec);
+    let mut parts = [IoSliceMut::new(buffer)];
+    let (fd, flags) = (socket.as_raw_fd(), MsgFlags::empty());
+    let message = socket::recvmsg::<SockaddrIn>(fd, &mut parts, Some(&mut control), flags)?;
+    let (mut device, mut age) = (None, Duration::ZERO);
+    for control in message.cmsgs()? {
+        match control {
+            ControlMessageOwned::Ipv4PacketInfo(info) => {
+                device = Some(info.ipi_ifindex.cast_unsigned())
+            }
+            ControlMessageOwned::ScmTimestampns(time) => {
+                age = (UNIX_EPOCH + Duration::from(time)).elapsed().unwrap_or_default()
+            }
+            _ => {}
+        }
+    }
+    let (from, device) = message.address.zip(device).ok_or(io::ErrorKind::InvalidData)?;
+    Ok(Arrival { length: message.bytes, from: SocketAddrV4::from(from).into(), device, age })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Needs root, for the size of the buffers.
+    #[tokio::test]
+    async fn only_the_messages_that_are_set_apart_wait_in_the_tray() {
+        let socket = ProbeSocket::bind(Ipv4Addr::LOCALHOST.into(), 0).unwrap();
+        let (tray, own) =
+            (socket.set_apart(1, &[*b"aa", *b"bb"]).unwrap(), socket.socket.local_addr().unwrap());
+        assert!(ProbeSocket::bind(own.ip(), own.port()).is_err());
+        for message in ["1aa", "2ab", "3bb", "4"] {
+            socket.send(message.as_bytes(), own, None);
+        }
+        let mut first = [0];
+        for expected in *b"24" {
+            socket.receive(&mut first).await.unwrap();
+            assert_eq!(first, [expected]);
+        }
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(|| tray.take(&mut first).map(|_| first[0]))),
+            b"13"
+        );
     }
 }

@@ -64,6 +64,11 @@ const DRAINING: u8 = 2;
 const DOUBTFUL: u8 = 4;
 
 impl Message {
+    /// The kinds and flags, at [`Self::KIND_OFFSET`], that say only that all is well. They can wait for the next tick.
+    pub const ROUTINE: [[u8; 2]; 2] =
+        [[Kind::Lane as u8, HEARS_YOU], [Kind::Query as u8, HEARS_YOU]];
+    pub const KIND_OFFSET: u32 = MAGIC.len() as u32;
+
     /// A gateway's reply to this query, which it has `held` for so long.
     pub(crate) fn answer(&self, held: Duration, standing: Standing, reach: Reach) -> Self {
         let (echo, pace) = (Some(self.clock.wrapping_add(micros(held))), self.pace);

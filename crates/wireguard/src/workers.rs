@@ -25,7 +25,7 @@ pub struct Shared {
 /// Handshake messages that may wait for their thread. More are dropped.
 pub const HANDSHAKE_QUEUE: usize = 1024;
 
-const TICK: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(500);
 
 /// Handshakes and timers. Ends when the carrying thread does.
 pub fn keep_sessions(shared: &Shared, handshakes: &Receiver<Datagram>) -> io::Result<()> {

@@ -96,6 +96,10 @@ impl Search {
         self.round
     }
 
+    pub fn next_round(&self) -> Instant {
+        self.next_round
+    }
+
     pub fn shunned(&self) -> Option<SocketAddr> {
         self.shunned.map(|(endpoint, _)| endpoint)
     }

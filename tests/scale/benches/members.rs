@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use serde_json::{Value, json};
 use tombolo_lab::{ClusterSpec, figures::Usage};
 use tombolo_scenarios::{Set, api::Api, equal, eventually, kernel::Routes, report, time_until};
@@ -32,8 +32,6 @@ const GROUP: &str = "/apis/tombolo.dev/v1alpha1";
 const TRIALS: u32 = 15;
 
 fn main() -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let set =
         Set::start(&[ClusterSpec::new("east").nodes(2), ClusterSpec::new("hub").nodes(0)], "hub")?;
     set.tombolo("hub", "broker init")?;
@@ -49,7 +47,7 @@ fn main() -> Result<()> {
         .collect::<Result<_>>()?;
     let mut bench = Bench {
         hub: Api::open(set.cluster("hub"))?,
-        crowd: Crowd::start(&set.lab, set.transit_address("east", 1)?.into(), keys)?,
+        crowd: Crowd::start(&set.lab, set.transit_address("east", 1)?, keys)?,
         members: Vec::new(),
         controller: set.daemons("east", "controller")?[0],
         gateway: set.daemons("east", "gateway")?[0],
