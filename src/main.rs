@@ -15,8 +15,12 @@ mod leave;
 mod members;
 mod output;
 mod peer;
+#[cfg(all(test, target_os = "linux"))]
+mod reference;
 mod revoke;
+#[cfg(target_os = "linux")]
 mod run;
+#[cfg(target_os = "linux")]
 mod scrub;
 mod status;
 mod target;
@@ -93,12 +97,14 @@ enum Verb {
     /// On the broker: end a membership and its credentials
     Revoke(revoke::Args),
     /// On a node that missed a leave, as root: remove what Tombolo made there
+    #[cfg(target_os = "linux")]
     Scrub(scrub::Args),
     /// Show the releases of this command, the broker and every member
     Version(version::Args),
     /// Print a script that completes this command, as in `source <(tombolo completion bash)`
     Completion { shell: clap_complete::Shell },
     /// What the chart's pods run
+    #[cfg(target_os = "linux")]
     #[command(subcommand, hide = true)]
     Run(run::Role),
 }
@@ -133,6 +139,7 @@ async fn perform(verb: Verb, target: &Target) -> Result<ExitCode> {
         Verb::Unexport(what) => export::unexport(what, target).await,
         Verb::Leave(args) => leave::run(args, target).await,
         Verb::Revoke(args) => revoke::run(args, target).await,
+        #[cfg(target_os = "linux")]
         Verb::Scrub(args) => scrub::run(args).await,
         Verb::Peer(verb) => peer::run(verb, target).await,
         Verb::Upgrade(args) => upgrade::run(args, target).await,
@@ -142,6 +149,7 @@ async fn perform(verb: Verb, target: &Target) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "tombolo", &mut script);
             terminal::print(&String::from_utf8_lossy(&script))
         }
+        #[cfg(target_os = "linux")]
         Verb::Run(role) => run::run(role, target).await,
     }
     .map(|()| ExitCode::SUCCESS)

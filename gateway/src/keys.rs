@@ -21,7 +21,8 @@ impl Keys {
             return Self::create(state, generation);
         }
         let private = (0..SLOTS).map(|slot| load_or_create(state, slot)).collect::<Result<_>>()?;
-        Ok(Self { private, generation: state.recall(GENERATION_FILE).unwrap_or(0) })
+        let generation = state.read(GENERATION_FILE)?.and_then(|text| text.trim().parse().ok());
+        Ok(Self { private, generation: generation.unwrap_or(0) })
     }
 
     /// Replaces the node's keys. The generation is written last, so a crash repeats this.
@@ -64,6 +65,20 @@ mod tests {
     use std::{collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
     use super::*;
+
+    #[test]
+    fn the_files_of_the_first_release_give_the_same_key() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateDir(folder.path().into());
+        // The first pair of RFC 7748's example.
+        state.write("lane-0.key", "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=\n").unwrap();
+        state.write("key-generation", "3\n").unwrap();
+        let keys = Keys::load_or_create(&state, 0).unwrap();
+        assert_eq!(
+            (keys.generation, &*keys.public()[0]),
+            (3, "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=")
+        );
+    }
 
     #[test]
     fn keys_are_distinct_private_and_kept_and_only_a_damaged_one_is_replaced() {

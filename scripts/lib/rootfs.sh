@@ -20,6 +20,18 @@ add_program() {
     add_libraries "$1" "$2"
 }
 
+# add_notices ROOT: the licences of Tombolo, of its crates, and of the packages that ROOT has files from.
+add_notices() {
+    local root=$1 libraries package
+    install -Dm 644 LICENSE "$root/usr/share/doc/tombolo/LICENSE"
+    scripts/notices >"$root/usr/share/doc/tombolo/THIRD-PARTY-NOTICES"
+    cp -r /usr/share/common-licenses "$root/usr/share"
+    mapfile -t libraries < <(find "$root" -name 'lib*.so.*' -printf '*-linux-gnu/%f\n')
+    for package in "${IMAGE_PACKAGES[@]}" $(dpkg-query -S "${libraries[@]}" | cut -d: -f1 | sort -u); do
+        install -Dm 644 "/usr/share/doc/$package/copyright" "$root/usr/share/doc/$package/copyright"
+    done
+}
+
 # tombolo_rootfs ROOT BINARY: all that the Tombolo image holds.
 tombolo_rootfs() (
     local root=$1 binary=$2 backend extensions extension
@@ -42,6 +54,8 @@ tombolo_rootfs() (
     mkdir -p "$root$extensions"
     for extension in "$extensions"/lib{xt,ipt,ip6t}_*.so; do cp -P "$extension" "$root$extensions/"; done
     add_libraries "$root" "$root$extensions"/*.so
+
+    add_notices "$root"
 
     # nft and iptables look up the names of protocols here.
     install -m 644 /etc/protocols "$root/etc/protocols"

@@ -8,12 +8,21 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
 
 /// Its files are readable by their owner only, and are replaced whole or not at all.
 #[derive(Clone, Debug)]
 pub struct StateDir(pub PathBuf);
+
+#[derive(Serialize, Deserialize)]
+struct Remembered<T> {
+    version: u32,
+    data: T,
+}
+
+/// It changes only when an older reader would misread a file.
+const VERSION: u32 = 1;
 
 impl StateDir {
     pub fn read(&self, name: &str) -> Result<Option<String>> {
@@ -40,11 +49,13 @@ impl StateDir {
 
     /// For what only saves time after a restart, and may therefore be missing or unreadable.
     pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(&self.read(name).ok()??).ok()
+        let Remembered { version, data } = serde_json::from_str(&self.read(name).ok()??).ok()?;
+        (version == VERSION).then_some(data)
     }
 
-    pub fn remember(&self, name: &str, value: &impl Serialize) {
-        let written = serde_json::to_string(value).map_err(Into::into);
+    pub fn remember(&self, name: &str, data: &impl Serialize) {
+        let written =
+            serde_json::to_string(&Remembered { version: VERSION, data }).map_err(Into::into);
         if let Err(error) = written.and_then(|json| self.write(name, &json)) {
             tracing::warn!("{error:#}");
         }
@@ -58,6 +69,25 @@ impl StateDir {
                 Err(error).with_context(|| format!("cannot empty {}", self.0.display()))
             }
             _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_with_more_fields_is_recalled_and_one_of_a_later_version_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateDir(folder.path().into());
+        state.remember("file", &7);
+        assert_eq!(state.read("file").unwrap().unwrap(), r#"{"version":1,"data":7}"#);
+        for (text, expected) in
+            [(r#"{"version":1,"data":7,"later":8}"#, Some(7)), (r#"{"version":2,"data":7}"#, None)]
+        {
+            state.write("file", text).unwrap();
+            assert_eq!(state.recall("file"), expected);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 mod gateway;
+mod ipvs;
 
 use std::fmt::Display;
 

@@ -4,3 +4,4 @@ description: The CRDs and roles through which the clusters of a Tombolo set find
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: ">=1.23.0-0"

@@ -4,3 +4,4 @@ description: Joins this cluster to a Tombolo multi-cluster network
 type: application
 version: 0.1.0
 appVersion: 0.1.0
+kubeVersion: ">=1.23.0-0"

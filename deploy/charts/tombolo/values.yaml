@@ -21,6 +21,7 @@ image:
   tag: ""
   digest: ""
   pullPolicy: IfNotPresent
+# For every pod, as in [{name: my-registry}].
 imagePullSecrets: []
 
 # What carries packets between clusters: wireguard, or vxlan, which is not encrypted.
@@ -106,12 +107,18 @@ services:
     clusterNames: false
 
 controller:
+  # One leads, and all serve DNS.
   replicas: 2
   # As in a container's spec. HTTPS_PROXY and NO_PROXY apply to the way to the broker only.
   env: []
   priorityClassName: system-cluster-critical
   nodeSelector: {}
+  # The hook that leaves on uninstalling has these too.
   tolerations: []
+  # The controllers serve DNS, so a drain takes only so many of them at once.
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 
@@ -132,11 +139,14 @@ gateway:
     className: ""
     annotations: {}
   priorityClassName: system-node-critical
+  tolerations: [{operator: Exists}]
   resources:
     requests: {cpu: 100m, memory: 48Mi}
 
 routeAgent:
   priorityClassName: system-node-critical
+  # A node without an agent neither reaches other clusters nor is reached, and `status` says so.
+  tolerations: [{operator: Exists}]
   # If you set a memory limit, allow 256Mi: beside a large kube-proxy rule set, nft and iptables
   # need much more than the agent itself.
   resources:

@@ -2,6 +2,14 @@
 # PID 1 of a guest: sets the machine up, then runs the scripts that arrive on a virtio port.
 set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root
+# runc cannot leave the kernel's first root, so a mount of the same files takes its place.
+if [ "$#" = 0 ]; then
+    mkdir /new
+    mount --bind / /new
+    cd /new
+    mount --move . /
+    exec chroot . /init moved
+fi
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev

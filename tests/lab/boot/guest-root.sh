@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# guest-root.sh FOLDER BASE_ARCHIVE [IMAGE...]: makes FOLDER/initrd of the base, the images and FOLDER/files.
+# guest-root.sh FOLDER [IMAGE...]: adds the images and FOLDER/files to FOLDER/initrd.
 set -euo pipefail
-folder=$1 base=$2
-shift 2
+folder=$1
+shift
 
 blob() { tar -xOf "$1" "blobs/${2/://}"; }
 
@@ -15,5 +15,5 @@ for image; do
 done
 cp -a "$folder/files/." "$folder/root"
 # The kernel unpacks one archive after the other.
-{ cat "$base" && cd "$folder/root" && find . | busybox cpio -o -H newc; } >"$folder/initrd"
+(cd "$folder/root" && find . | busybox cpio -o -H newc) >>"$folder/initrd"
 rm -r "$folder/root"

@@ -40,10 +40,13 @@ pub(crate) fn loaded(folder: &Folder) -> Vec<PathBuf> {
 
 /// Imports whatever a node that has just booted does not have yet.
 pub(crate) fn catch_up(folder: &Folder, node: &Host) -> Result<()> {
-    for name in BASE_IMAGES {
-        import(folder, node, &tools::file(&format!("images/{name}.tar"))?)?;
-    }
-    loaded(folder).iter().try_for_each(|archive| import(folder, node, archive))
+    all(folder)?.iter().try_for_each(|archive| import(folder, node, archive))
+}
+
+/// The lab's own, and then those loaded.
+pub(crate) fn all(folder: &Folder) -> Result<Vec<PathBuf>> {
+    let base = BASE_IMAGES.iter().map(|name| tools::file(&format!("images/{name}.tar")));
+    base.chain(loaded(folder).into_iter().map(Ok)).collect()
 }
 
 fn import(folder: &Folder, node: &Host, archive: &Path) -> Result<()> {

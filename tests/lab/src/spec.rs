@@ -13,6 +13,7 @@ pub struct ClusterSpec {
     pub(crate) dual_stack: Option<(String, String)>,
     pub(crate) ipv6_nodes: bool,
     pub(crate) service_cidr_api: bool,
+    pub(crate) is_oldest: bool,
 }
 
 /// How kube-proxy programs the nodes.
@@ -20,6 +21,8 @@ pub struct ClusterSpec {
 pub enum ProxyMode {
     Iptables,
     Nftables,
+    /// For a guest, whose kernel has it.
+    Ipvs,
 }
 
 /// The pod network that the lab imitates.
@@ -49,6 +52,7 @@ impl ClusterSpec {
             dual_stack: None,
             ipv6_nodes: false,
             service_cidr_api: true,
+            is_oldest: false,
         }
     }
 
@@ -83,6 +87,11 @@ impl ClusterSpec {
     /// Gives the Node objects only an IPv6 address. It needs [`dual_stack`](Self::dual_stack).
     pub fn ipv6_nodes(self) -> Self {
         Self { ipv6_nodes: true, ..self }
+    }
+
+    /// Runs the oldest Kubernetes that Tombolo supports. It needs `scripts/tools --oldest`.
+    pub fn oldest(self) -> Self {
+        Self { is_oldest: true, ..self }
     }
 
     /// Makes the control plane behave as Kubernetes 1.32, which serves no ServiceCIDR API.

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{self, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 /// The path of a program that `scripts/tools` unpacks, such as `helm` or `wireguard-go`.
 pub fn path(program: &str) -> Result<PathBuf> {
@@ -18,6 +18,11 @@ pub fn home() -> PathBuf {
         .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"));
     let home = setting("TOMBOLO_LAB_HOME").unwrap_or_else(|| cache.join("tombolo"));
     path::absolute(&home).unwrap_or(home)
+}
+
+/// The folder with the oldest Kubernetes and Helm that Tombolo supports.
+pub fn oldest() -> Result<PathBuf> {
+    file("oldest-bin").context("run `scripts/tools --oldest`")
 }
 
 pub(crate) fn file(name: &str) -> Result<PathBuf> {

@@ -24,6 +24,8 @@ use tombolo_daemon::api::{self, bounded};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Credential {
+    #[serde(default = "first_version")]
+    pub version: u32,
     pub cluster_set: String,
     pub namespace: String,
     pub service_account: String,
@@ -36,6 +38,10 @@ const KEY: &str = "credential.json";
 /// The API server may grant less.
 const LIFE: SignedDuration = SignedDuration::from_hours(91 * 24);
 const LONGEST_RENEWAL_PERIOD: SignedDuration = SignedDuration::from_hours(24);
+
+fn first_version() -> u32 {
+    1
+}
 
 impl Credential {
     /// The credential in the `local` cluster, if it came from `invitation`.
@@ -50,7 +56,8 @@ impl Credential {
     }
 
     pub(crate) fn in_secret(secret: &Secret) -> Option<Self> {
-        serde_json::from_slice(&secret.data.as_ref()?.get(KEY)?.0).ok()
+        let stored: Self = serde_json::from_slice(&secret.data.as_ref()?.get(KEY)?.0).ok()?;
+        (stored.version == first_version()).then_some(stored)
     }
 
     /// Asks the `broker` for a token of the account that `invitation` names. It ends with the Secret that it is `bound` to.
@@ -82,6 +89,7 @@ impl Credential {
             .context("the broker granted no token")?;
         let now = Timestamp::now();
         Ok(Self {
+            version: first_version(),
             cluster_set: invitation.cluster_set.clone(),
             namespace: invitation.namespace.clone(),
             service_account: account.clone(),

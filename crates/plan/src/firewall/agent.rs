@@ -8,7 +8,7 @@ use tombolo_api::{
     settings::Cable,
 };
 
-use super::{IS_VXLAN, for_families, header, lines, own_addresses, set, unless_forged};
+use super::{IS_VXLAN, for_families, header, ipvs, lines, own_addresses, set, unless_forged};
 use crate::{NodeInputs, relay, transit};
 
 pub(crate) fn agent(inputs: &NodeInputs) -> String {
@@ -64,6 +64,9 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
     let not_astray = for_families(inputs.cluster.transit_ranges.clone(), |_, ip, nodes| {
         format!("{ip} daddr {nodes} oifname != {ours} oifname != \"lo\" drop")
     });
+    let clamp =
+        format!("oifname {ours} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu");
+    let (to_ipvs, ipvs_chains) = ipvs::rules(inputs, &ours);
     let (as_alias, alias_chains) = aliases(inputs, &ours);
     let outgoing = for_families(own_addresses(inputs), |family, ip, own| {
         format!(
@@ -88,12 +91,15 @@ chain outer-out {{
     ip saddr {transit} udp sport {AGENT_PROBE_PORT} notrack
     # The device comes before its routes, and meanwhile an answer would take the default route.
     {not_astray}
+    # What IPVS passes on is not forwarded, but sent anew.
+    {clamp}
 }}
 chain to-host {{
     ct state established,related accept
     {pings}
     ip daddr {transit} udp dport {probe_ports} accept
     {relayed}
+    {to_ipvs}
     drop
 }}
 chain before-node-ports {{
@@ -113,9 +119,9 @@ chain forward {{
     iifname "{NODE_DEVICE}" oifname "{NODE_DEVICE}" drop
     # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
     {only_syn}
-    oifname {ours} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu
+    {clamp}
 }}
-{alias_chains}chain keep-source {{
+{ipvs_chains}{alias_chains}chain keep-source {{
     # The first binding wins, so binding a source to itself forestalls the CNI's masquerade.
     type nat hook postrouting priority srcnat - 10
     {incoming}

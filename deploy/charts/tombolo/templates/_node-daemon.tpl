@@ -43,8 +43,7 @@ spec:
       enableServiceLinks: false
       priorityClassName: {{ default "" .values.priorityClassName | quote }}
       nodeSelector: {{ merge .nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
-      tolerations:
-        - operator: Exists
+      tolerations: {{ dig "tolerations" (list (dict "operator" "Exists")) .values | toJson }}
       {{- with .root.Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}

@@ -148,7 +148,8 @@ impl Cluster {
     }
 
     fn add_control_plane_service(&self, name: &str, flags: &str) -> Result<()> {
-        self.control_plane.add_service(name, self.pki.dir(), &format!("{name} {flags}"))
+        let command_line = format!("{}{name} {flags}", self.with_programs()?);
+        self.control_plane.add_service(name, self.pki.dir(), &command_line)
     }
 
     fn version_flag(&self) -> &'static str {

@@ -1,7 +1,7 @@
 //! An emulated machine, for what this machine's kernel may lack: WireGuard above all.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -50,9 +50,18 @@ impl Cluster {
         let last_byte =
             FIRST_GUEST_BYTE.saturating_add(self.guests.fetch_add(1, Ordering::Relaxed));
         ensure!(last_byte < u8::MAX, "the LAN has no address left for a guest");
-        let address = self.site.lan_address(last_byte);
+        self.boot_guest_at(spec, self.site.lan_address(last_byte), &["guest/root.cpio"])
+    }
+
+    /// Its root begins as these archives of the tools.
+    pub(super) fn boot_guest_at(
+        &self,
+        spec: GuestSpec,
+        address: Ipv4Addr,
+        archives: &[&str],
+    ) -> Result<Guest> {
         let dir = self.folder.path().join("guests").join(address.to_string());
-        self.build_initrd(&spec, address, &dir)?;
+        self.build_initrd(&spec, address, &dir, archives)?;
 
         let listener = UnixListener::bind(dir.join("port"))?;
         listener.set_nonblocking(true)?;
@@ -73,7 +82,13 @@ impl Cluster {
         Ok(Guest { name: spec.name, address, console, port: Mutex::new(port), _qemu: qemu })
     }
 
-    fn build_initrd(&self, spec: &GuestSpec, address: Ipv4Addr, dir: &Path) -> Result<()> {
+    fn build_initrd(
+        &self,
+        spec: &GuestSpec,
+        address: Ipv4Addr,
+        dir: &Path,
+        archives: &[&str],
+    ) -> Result<()> {
         let add = |path: &str, contents| {
             write_file(&dir.join("files").join(path.trim_start_matches('/')), contents, 0o755)
         };
@@ -85,9 +100,12 @@ impl Cluster {
         add("/init", include_bytes!("../../boot/guest-init.sh"))?;
         add("/etc/network.sh", network.as_bytes())?;
         spec.files.iter().try_for_each(|(path, contents)| add(path, contents))?;
-        let mut pack = local(self.folder.script("guest-root.sh"));
-        pack.arg(dir)
-            .arg(tools::file("guest/root.cpio")?)
+        let mut initrd = fs::File::create(dir.join("initrd"))?;
+        for archive in archives {
+            io::copy(&mut fs::File::open(tools::file(archive)?)?, &mut initrd)?;
+        }
+        local(self.folder.script("guest-root.sh"))
+            .arg(dir)
             .args(images::loaded(&self.folder))
             .run()
             .map(drop)
@@ -96,7 +114,7 @@ impl Cluster {
     fn start_qemu(&self, tap: &str, dir: &Path) -> Result<Process> {
         // Without RDRAND the guest has no entropy, and WireGuard answers no handshake.
         let options = format!(
-            "-accel tcg -cpu qemu64,+rdrand -m 1024 -nodefaults -display none -no-reboot -rtc base=utc \
+            "-accel tcg -cpu qemu64,+rdrand -m 2048 -nodefaults -display none -no-reboot -rtc base=utc \
              -serial file:console.log -initrd initrd \
              -netdev tap,id=lan,ifname={tap},script=no,downscript=no -device virtio-net-pci,netdev=lan,romfile= \
              -chardev socket,id=port,path=port -device virtio-serial-pci -device virtserialport,chardev=port"

@@ -5,6 +5,7 @@ mod containers;
 mod control_plane;
 mod faults;
 mod guest;
+mod guest_node;
 mod node;
 mod node_config;
 pub(crate) mod pki;
@@ -28,9 +29,9 @@ use self::ranges::Ranges;
 use crate::client::Client;
 use crate::command::Run;
 use crate::folder::Folder;
-use crate::machine::Machine;
+use crate::machine::{Machine, quote};
 use crate::site::Site;
-use crate::{ClusterSpec, Cni, Host, PATIENCE, in_parallel, wait, wait_for};
+use crate::{ClusterSpec, Cni, Host, PATIENCE, in_parallel, tools, wait, wait_for};
 
 /// A running cluster. Its nodes are numbered from 1.
 #[derive(Debug)]
@@ -170,6 +171,14 @@ impl Cluster {
             nodes: Mutex::default(),
             guests: AtomicU8::new(0),
         })
+    }
+
+    /// What goes before a program of Kubernetes in a service's command line.
+    fn with_programs(&self) -> Result<String> {
+        if !self.spec.is_oldest {
+            return Ok(String::new());
+        }
+        Ok(format!("env PATH={}:\"$PATH\" ", quote(&tools::oldest()?)))
     }
 
     fn wait_for_dns(&self) -> Result<()> {

@@ -169,14 +169,7 @@ impl Cluster {
 
     /// Makes the Node objects with their subnets already set, then lets the kubelets claim them.
     pub(super) fn register_nodes(&self, nodes: &[Node]) -> Result<()> {
-        let object = |node: &Node| {
-            let subnets: Vec<_> =
-                node.shares.iter().map(|share| share.pod_cidr.to_string()).collect();
-            let spec = json!({"podCIDR": subnets.first(), "podCIDRs": subnets});
-            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.host().name()}, "spec": spec})
-        };
-        let items: Vec<_> = nodes.iter().map(object).collect();
-        self.create(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())?;
+        self.create_node_objects(nodes)?;
         if self.spec.cni == Cni::Calico {
             self.claim_blocks(nodes)?;
         }
@@ -185,21 +178,26 @@ impl Cluster {
         })
     }
 
+    pub(super) fn create_node_objects(&self, nodes: &[Node]) -> Result<()> {
+        let object = |node: &Node| {
+            let subnets: Vec<_> =
+                node.shares.iter().map(|share| share.pod_cidr.to_string()).collect();
+            let spec = json!({"podCIDR": subnets.first(), "podCIDRs": subnets});
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.host().name()}, "spec": spec})
+        };
+        let items: Vec<_> = nodes.iter().map(object).collect();
+        self.create(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())
+    }
+
     pub(super) fn wait_for_node(&self, node: &Node) -> Result<()> {
         node.machine.wait_for_health("kube-proxy", "http://127.0.0.1:10256/healthz")?;
-        node.machine.wait_for_service("kubelet", || {
-            let object = self.get(&format!("/api/v1/nodes/{}", node.host().name()))?;
-            ensure!(
-                super::is_ready(&object),
-                "it is not ready: {}",
-                object["status"]["conditions"]
-            );
-            ensure!(
-                object["spec"]["taints"].is_null(),
-                "it is tainted: {}",
-                object["spec"]["taints"]
-            );
-            Ok(())
-        })
+        node.machine.wait_for_service("kubelet", || self.node_is_ready(node))
+    }
+
+    pub(super) fn node_is_ready(&self, node: &Node) -> Result<()> {
+        let object = self.get(&format!("/api/v1/nodes/{}", node.host().name()))?;
+        ensure!(super::is_ready(&object), "it is not ready: {}", object["status"]["conditions"]);
+        ensure!(object["spec"]["taints"].is_null(), "it is tainted: {}", object["spec"]["taints"]);
+        Ok(())
     }
 }

@@ -83,7 +83,9 @@ impl Cluster {
             let container =
                 text(&status["containerStatuses"][0]["containerID"]).replace("containerd://", "");
             // For a while after a reboot, the status still describes the container from before.
-            containers::pid(&node, &container)?;
+            if self.nodes().iter().any(|machine| machine.name() == node.name()) {
+                containers::pid(&node, &container)?;
+            }
             let ips =
                 || status["podIPs"].as_array().into_iter().flatten().map(|ip| text(&ip["ip"]));
             let ipv6 = ips().find_map(|ip| ip.parse().ok());
@@ -121,7 +123,7 @@ impl Cluster {
             "kind": "Pod",
             "metadata": {"name": name, "namespace": "default", "labels": {"app": name}},
             "spec": {
-                "nodeName": self.find_node(node)?.host().name(),
+                "nodeName": format!("{}-{node}", self.name()),
                 "hostNetwork": host_network,
                 "dnsPolicy": "ClusterFirstWithHostNet",
                 "automountServiceAccountToken": false,
@@ -157,6 +159,7 @@ impl Pod {
     }
 
     /// The pod's network namespace, with this machine's programs. Using it needs no API server.
+    /// A guest's pod has only [`Self::exec`].
     pub fn network(&self) -> Result<Host> {
         let _naming = NAMING.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.network.namespace_file().exists() {

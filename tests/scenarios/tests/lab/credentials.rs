@@ -21,9 +21,9 @@ scenarios![
 
 const READ: &str = "get --raw /apis/tombolo.dev/v1alpha1/memberships";
 
-fn credential(world: &World) -> Result<Value> {
+pub fn credential(world: &World, cluster: &str) -> Result<Value> {
     let template = r#"-ogo-template={{index .data "credential.json" | base64decode}}"#;
-    Ok(serde_json::from_str(&world.cluster("north").kubectl(&[
+    Ok(serde_json::from_str(&world.cluster(cluster).kubectl(&[
         "-n",
         "tombolo-system",
         "get",
@@ -34,12 +34,12 @@ fn credential(world: &World) -> Result<Value> {
 }
 
 fn token(world: &World) -> Result<String> {
-    credential(world)?["token"].as_str().map(str::to_owned).context("it has no token")
+    credential(world, "north")?["token"].as_str().map(str::to_owned).context("it has no token")
 }
 
 /// A new leader reads it.
 fn edit_credential(world: &World, field: &str, value: &str) -> Result<()> {
-    let mut edited = credential(world)?;
+    let mut edited = credential(world, "north")?;
     edited[field] = value.into();
     let metadata = json!({ "name": "tombolo-credential", "namespace": "tombolo-system" });
     world.cluster("north").apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": { "credential.json": edited.to_string() } }).to_string())?;
@@ -134,7 +134,7 @@ fn a_credential_renews_itself_and_a_member_whose_own_has_run_out_keeps_its_addre
     eventually("a new token", || equal(token(world)? != old, true))?;
     let days = format!(
         "echo $(( ($(date -d {} +%s) - $(date +%s)) / 86400 ))",
-        credential(world)?["expires"]
+        credential(world, "north")?["expires"]
     );
     let days: u32 = world.lab.workstation().sh(&days)?.trim().parse()?;
     ensure!((90..=91).contains(&days), "it lasts {days} days");

@@ -12,7 +12,10 @@ use tombolo_scenarios::{
     refused, repository, traffic,
 };
 
-use crate::world::{WIREGUARD, World};
+use crate::{
+    scenarios,
+    world::{WIREGUARD, World},
+};
 
 scenarios![
     applying_again_changes_nothing,

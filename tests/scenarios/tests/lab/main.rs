@@ -1,7 +1,8 @@
-//! End-to-end tests on real clusters. All but `mixed` and `gitops` share one lab. They run in turn; each brings it to the
+//! End-to-end tests on real clusters. Most share one lab. They run in turn; each brings it to the
 //! state that it needs, so any one can be run alone: `scripts/test lab NAME[,NAME]`.
 
 mod bad_input;
+mod beside;
 mod broker;
 mod commands;
 mod conformance;
@@ -23,15 +24,18 @@ mod metrics;
 mod mixed;
 mod network;
 mod outages;
+mod packages;
 mod paths;
 mod peers;
 mod probes;
 mod recovery;
+mod released;
 mod repair;
 mod services;
 mod submariner;
 mod traps;
 mod upgrades;
+mod vm;
 mod wire;
 mod world;
 mod years;
@@ -62,9 +66,12 @@ use scenarios;
 /// What its scenarios' names begin with, how to start it, and how to join its members.
 type Setting = (&'static str, fn() -> Result<World>, fn(&World) -> Result<()>);
 
-const SETTINGS: [Setting; 2] = [
-    ("lab::mixed::", mixed::start, mixed::join_all),
+const SETTINGS: [Setting; 5] = [
+    ("lab::mixed::", mixed::start, |world| mixed::join_all(world)),
     ("lab::gitops::", gitops::start, gitops::join_all),
+    ("lab::vm::", vm::start, |_| Ok(())),
+    ("lab::packages::", packages::start, |_| Ok(())),
+    ("lab::beside::", beside::start, |_| Ok(())),
 ];
 const SHARED: Setting = ("", World::start, |_| Ok(()));
 
@@ -88,6 +95,7 @@ fn main() -> ExitCode {
         conformance::SCENARIOS,
         containment::SCENARIOS,
         commands::SCENARIOS,
+        released::SCENARIOS,
         metrics::SCENARIOS,
         diagnose::SCENARIOS,
         outages::SCENARIOS,
@@ -110,6 +118,12 @@ fn main() -> ExitCode {
     };
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut scenarios = modules.concat();
+    // `scripts/test` prepares for these only when asked for them.
+    let on_request = [vm::SCENARIOS, packages::SCENARIOS, beside::SCENARIOS].concat();
+    let is_named = |name: &str| {
+        arguments.filter.as_ref().is_some_and(|filter| name.starts_with(&format!("lab::{filter}")))
+    };
+    scenarios.extend(on_request.into_iter().filter(|(name, _)| is_named(name)));
     if let Some(parts) = arguments.filter.take_if(|filter| filter.contains(',')) {
         scenarios.retain(|(name, _)| parts.split(',').any(|part| name.contains(part)));
     }

@@ -9,6 +9,7 @@ use tombolo_scenarios::{
 
 use crate::{
     exports::{PAIR, tcp},
+    scenarios,
     world::{THREE, WIREGUARD, World},
 };
 

@@ -15,6 +15,7 @@ use tombolo_scenarios::{
 use crate::{
     coredns::corefile,
     exports::{PAIR, tcp},
+    scenarios,
     world::{WIREGUARD, World},
 };
 

@@ -8,6 +8,7 @@ use tombolo_scenarios::{IMAGE, contains, equal, eventually, flows::Flows, refuse
 
 use crate::{
     exports::PAIR,
+    scenarios,
     world::{WIREGUARD, World},
 };
 

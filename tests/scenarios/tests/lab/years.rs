@@ -20,6 +20,7 @@ use tombolo_scenarios::{
 
 use crate::{
     exports::PAIR,
+    scenarios,
     world::{WIREGUARD, World},
 };
 

@@ -16,15 +16,37 @@ pub(super) fn plugin(node: &Node) -> Value {
 }
 
 pub(super) fn set_up(node: &Node) -> Result<()> {
-    let (host, subnet) = (node.host(), node.shares[0].subnet);
-    host.ip(&format!(
+    node.host().ip(&device(node))?;
+    node.shares
+        .iter()
+        .try_for_each(|share| super::add_rules(node.host(), share.range, &rules(share)))
+}
+
+/// The same as a shell script, with the ways to `peers`.
+pub(in crate::cluster) fn script(node: &Node, peers: &[Node]) -> String {
+    let mut script = format!(
+        "ip -batch - <<END\n{}\nEND\niptables-restore --noflush <<END\n{}END\n",
+        device(node),
+        rules(&node.shares[0])
+    );
+    for peer in peers {
+        script += &format!(
+            "ip -batch - <<END\n{}\nEND\nbridge {}\n",
+            route("replace", peer),
+            forwarding("replace", peer)
+        );
+    }
+    script
+}
+
+fn device(node: &Node) -> String {
+    format!(
         "link add {DEVICE} address {} mtu {MTU} up type vxlan id 1 local {} dev eth0 dstport 8472 nolearning
          address add {}/32 dev {DEVICE}",
         mac(node),
-        host.address(),
-        subnet.network()
-    ))?;
-    node.shares.iter().try_for_each(|share| super::add_rules(host, share.range, &rules(share)))
+        node.host().address(),
+        node.shares[0].subnet.network()
+    )
 }
 
 fn rules(&Share { range: pods, subnet, .. }: &Share) -> String {
@@ -52,18 +74,22 @@ COMMIT
 
 /// Only IPv4 goes through VXLAN.
 pub(super) fn change_peer(verb: &str, node: &Node, peer: &Node) -> Result<()> {
+    node.host().ip(&route(verb, peer))?;
+    node.host().network_command("bridge").args(forwarding(verb, peer).split(' ')).run().map(drop)
+}
+
+fn route(verb: &str, peer: &Node) -> String {
     let subnet = peer.shares[0].subnet;
-    let (next_hop, mac) = (subnet.network(), mac(peer));
-    node.host().ip(&format!(
-        "neighbour {verb} {next_hop} lladdr {mac} dev {DEVICE} nud permanent
-         route {verb} {subnet} via {next_hop} dev {DEVICE} onlink"
-    ))?;
-    let address = peer.host().address().to_string();
-    node.host()
-        .network_command("bridge")
-        .args(["fdb", verb, &mac, "dev", DEVICE, "dst", &address])
-        .run()
-        .map(drop)
+    let next_hop = subnet.network();
+    format!(
+        "neighbour {verb} {next_hop} lladdr {} dev {DEVICE} nud permanent
+         route {verb} {subnet} via {next_hop} dev {DEVICE} onlink",
+        mac(peer)
+    )
+}
+
+fn forwarding(verb: &str, peer: &Node) -> String {
+    format!("fdb {verb} {} dev {DEVICE} dst {}", mac(peer), peer.host().address())
 }
 
 fn mac(node: &Node) -> String {

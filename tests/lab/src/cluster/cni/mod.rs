@@ -2,7 +2,7 @@
 
 pub(super) mod aws;
 pub(super) mod calico;
-mod flannel;
+pub(super) mod flannel;
 
 use anyhow::Result;
 use ipnetwork::IpNetwork;

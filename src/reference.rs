@@ -1,0 +1,93 @@
+//! Keeps `docs/reference.md` equal to the command line, and the command line true to its releases.
+
+use std::{env, fmt::Write, fs, path::Path};
+
+use clap::{Arg, Command, CommandFactory};
+
+use crate::Cli;
+
+const HEAD: &str = "# Reference
+
+Generated from the command line's own help. The charts' values are documented in their files, for
+[a member](../deploy/charts/tombolo/values.yaml) and for [the broker](../deploy/charts/tombolo-broker/values.yaml).
+`kubectl explain` describes each field of [the objects](architecture.md#objects).
+";
+
+/// `command` and all below it, each with its full name.
+fn verbs(name: String, command: &Command) -> Vec<(String, Command)> {
+    let shown = command.get_subcommands().filter(|verb| !verb.is_hide_set());
+    let below = shown.flat_map(|verb| verbs(format!("{name} {}", verb.get_name()), verb));
+    [(name.clone(), command.clone())].into_iter().chain(below).collect()
+}
+
+fn spellings(argument: &Arg) -> Vec<String> {
+    let longs =
+        argument.get_long().into_iter().chain(argument.get_all_aliases().unwrap_or_default());
+    let short = argument.get_short().map(|letter| format!("-{letter}"));
+    short.into_iter().chain(longs.map(|name| format!("--{name}"))).collect()
+}
+
+fn row(argument: &Arg) -> String {
+    let mut name = spellings(argument).join(", ");
+    let mut help = argument.get_help().map(ToString::to_string).unwrap_or_default();
+    if argument.get_action().takes_values() {
+        let value = argument
+            .get_value_names()
+            .map_or_else(|| argument.get_id().to_string(), |names| names.join(" "));
+        name = format!("{name} {}", value.to_uppercase());
+        let choices = Vec::from_iter(
+            argument.get_possible_values().iter().map(|choice| choice.get_name().to_owned()),
+        );
+        let defaults = Vec::from_iter(
+            argument.get_default_values().iter().map(|value| value.display().to_string()),
+        );
+        for (what, values) in [("One of", choices), ("Default", defaults)] {
+            if !values.is_empty() {
+                write!(help, ". {what}: {}", values.join(", ")).unwrap();
+            }
+        }
+    }
+    format!("| `{}` | {} |\n", name.trim(), help.trim_start_matches(". ").replace('|', "\\|"))
+}
+
+#[test]
+fn the_reference_is_current() {
+    let mut page = HEAD.to_owned();
+    for (name, verb) in verbs("tombolo".into(), &Cli::command()) {
+        write!(page, "\n## {name}\n\n{}.\n", verb.get_about().unwrap()).unwrap();
+        let rows = String::from_iter(verb.get_arguments().map(row));
+        if !rows.is_empty() {
+            page += &format!("\n| Argument | Meaning |\n|---|---|\n{rows}");
+        }
+    }
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/reference.md");
+    if env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(&file, &page).unwrap();
+    }
+    assert!(
+        fs::read_to_string(file).unwrap() == page,
+        "run UPDATE_DOCS=1 cargo test -p tombolo reference"
+    );
+}
+
+#[test]
+fn every_released_verb_and_flag_is_still_there() {
+    let lines = verbs("tombolo".into(), &Cli::command()).into_iter().flat_map(|(name, verb)| {
+        let flags = Vec::from_iter(verb.get_arguments().flat_map(spellings));
+        [name.clone()]
+            .into_iter()
+            .chain(flags.into_iter().map(move |flag| format!("{name} {flag}")))
+    });
+    let now = Vec::from_iter(lines);
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/samples");
+    if env::var_os("UPDATE_SAMPLES").is_some() {
+        fs::write(samples.join(tombolo_api::VERSION).join("commands.txt"), now.join("\n") + "\n")
+            .unwrap();
+    }
+    for release in fs::read_dir(samples).unwrap() {
+        let released = fs::read_to_string(release.unwrap().path().join("commands.txt")).unwrap();
+        let gone =
+            Vec::from_iter(released.lines().filter(|line| !now.iter().any(|kept| kept == line)));
+        assert!(gone.is_empty(), "{gone:?}");
+    }
+}

@@ -1,0 +1,155 @@
+//! The main scenario on the distribution's kernel. Node 1 of east and of west is a namespace as usual, and node 2
+//! a guest. East's guest has kube-proxy in IPVS mode.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tombolo_lab::{ClusterSpec, Guest, Pod, ProxyMode, in_parallel};
+use tombolo_scenarios::{Set, contains, equal, eventually, objects, refused, traffic};
+
+use crate::{
+    exports::{PAIR, tcp},
+    scenarios,
+    world::{WIREGUARD, World},
+};
+
+scenarios![guests_are_workers_and_then_gateways];
+
+pub fn start() -> Result<World> {
+    let mut set = Set::start(&PAIR.map(|name| ClusterSpec::new(name).nodes(1)), "east")?;
+    // An emulated machine stalls for longer than the usual timers allow.
+    set.values = "--set probes.intervalMillis=1000,probes.nodeIntervalMillis=1000,probes.longestHoldSeconds=0 \
+                  --set controller.replicas=1,controller.nodeSelector.native=yes";
+    Ok(World::of(set, &PAIR, WIREGUARD))
+}
+
+fn guests_are_workers_and_then_gateways(world: &World) -> Result<()> {
+    let set: &Set = world;
+    let guests = in_parallel(
+        [("east", ProxyMode::Ipvs), ("west", ProxyMode::Iptables)],
+        |(name, proxy)| {
+            set.kubectl(name, &format!("label node {name}-1 native=yes"))?;
+            set.kubectl(name, r#"-n kube-system patch deployment coredns -p {"spec":{"template":{"spec":{"nodeSelector":{"native":"yes"}}}}}"#)?;
+            set.cluster(name).add_guest_node(proxy)
+        },
+    )?;
+    contains(&guests[0].sh("cat /proc/net/ip_vs")?, "TCP")?;
+    guests[0].sh("test -e /sys/fs/cgroup/kubepods/cgroup.controllers")?;
+    let outcome = try_both_roles(world, &guests);
+    if outcome.is_err() && std::env::var_os("TOMBOLO_KEEP_LAB").is_some() {
+        std::mem::forget(guests);
+    }
+    outcome
+}
+
+fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
+    world.tombolo("east", "broker init")?;
+    world.invite("east west")?;
+    for member in PAIR {
+        world.helm_chart(
+            member,
+            "install",
+            &format!("{member}.invitation"),
+            &format!("--set gateway.nodes={{{member}-1}}"),
+        )?;
+        for node in 1..=2 {
+            let spec = json!({ "selector": { "app": world.pod(member, node)?.name() }, "ports": [tcp("http", 80)] });
+            let name = format!("{member}-{node}");
+            world
+                .cluster(member)
+                .apply(&objects::list([objects::service(&name, spec), objects::export(&name)]))?;
+        }
+    }
+    world.connected(&PAIR)?;
+    PAIR.into_iter().try_for_each(|member| world.reload_dns(member))?;
+    everything_passes(world, guests, 2)?;
+
+    for member in PAIR {
+        world.helm_chart(
+            member,
+            "upgrade",
+            &format!("{member}.invitation"),
+            &format!("--set gateway.nodes={{{member}-2}}"),
+        )?;
+    }
+    for (member, guest) in PAIR.into_iter().zip(guests) {
+        eventually("the guest to be the only gateway", || {
+            equal(
+                world.kubectl(
+                    member,
+                    "-n tombolo-system get gatewaynodes -o jsonpath={..metadata.name}",
+                )?,
+                guest.name(),
+            )
+        })?;
+        world.status_says(member, " kernel ")?;
+    }
+    world.connected(&PAIR)?;
+    everything_passes(world, guests, 1)?;
+    everything_passes(world, guests, 2)?;
+    traffic::tcp_echo(
+        &world.pod("east", 1)?.network()?,
+        &world.pod("west", 1)?,
+        &traffic::pattern(1 << 20),
+    )?;
+    for guest in guests {
+        guest.sh("wg show all transfer | awk '$3 > 1000000 && $4 > 1000000' | grep -q .")?;
+    }
+    cluster_ips_lead_to_pods_only(world)?;
+
+    for (member, guest) in PAIR.into_iter().zip(guests) {
+        world.leave(member)?;
+        equal(guest.sh("{ ip link; nft list tables; } | grep tombolo || ip rule | grep 'lookup 710' || true")?, "")?;
+    }
+    Ok(())
+}
+
+fn wget(pod: &Pod, url: &str) -> Result<String> {
+    pod.exec(&["wget", "-qO-", "-T", "5", url])
+}
+
+/// Between the pods on this node of each cluster, in both directions.
+fn everything_passes(world: &World, guests: &[Guest], node: usize) -> Result<()> {
+    for (here, there, guest) in [("east", "west", &guests[0]), ("west", "east", &guests[1])] {
+        let (client, server) = (world.pod(here, node)?, world.pod(there, node)?);
+        let (service, greeting) = (format!("{there}-{node}"), format!("{there}/{}", server.name()));
+        let name = objects::clusterset_name(&service);
+        for host in [server.ip().to_string(), name.clone()] {
+            eventually(&format!("{host} from {here}-{node}"), || {
+                equal(
+                    wget(&client, &format!("http://{host}/cgi-bin/client"))?,
+                    client.ip().to_string(),
+                )
+            })?;
+        }
+        client.exec(&["ping", "-c1", "-W5", &server.ip().to_string()])?;
+        let size = client.exec(&[
+            "sh",
+            "-c",
+            "wget -qO- -T 20 \"$0\" | head -c 500000 | wc -c",
+            &format!("http://{name}/big"),
+        ])?;
+        equal(size.trim(), "500000")?;
+        let remote = world.cluster_ip(there, &service)?;
+        eventually(&format!("{there}'s own ClusterIP"), || {
+            equal(wget(&client, &format!("http://{remote}/"))?, &*greeting)
+        })?;
+        let imported = world
+            .kubectl(here, &format!("get serviceimport {service} -o jsonpath={{.spec.ips[0]}}"))?;
+        eventually("a request from the node", || {
+            equal(guest.sh(&format!("wget -qO- -T 5 http://{imported}/"))?, &*greeting)
+        })?;
+        eventually("a clean diagnosis", || world.tombolo(here, "diagnose"))?;
+    }
+    Ok(())
+}
+
+/// With IPVS, a ClusterIP is an address of the gateway's node.
+fn cluster_ips_lead_to_pods_only(world: &World) -> Result<()> {
+    let (inside, outside) = (world.pod("east", 1)?.network()?, world.pod("west", 1)?.network()?);
+    let api_server = (world.cluster_ip("east", "kubernetes")?, 443);
+    traffic::connect(&inside, api_server)?;
+    refused(traffic::connect(&outside, api_server), "timed out")?;
+    let kubelet = (world.cluster_ip("east", "east-1")?, 10250);
+    ensure!(traffic::connect(&outside, kubelet).is_err(), "the gateway's kubelet answers");
+    Ok(())
+}
