@@ -55,8 +55,8 @@ chain ipvs-return {{
     {masquerade}
 }}
 chain ipvs-source {{
-    # The reply must come back through this gateway.
-    type nat hook postrouting priority srcnat - 9
+    # The reply must come back through this gateway. kube-proxy goes first, since it must clear its mark.
+    type nat hook postrouting priority srcnat + 10
     {translated}
 }}
 "#

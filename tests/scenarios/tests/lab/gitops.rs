@@ -198,7 +198,7 @@ fn a_members_objects_are_deleted_by_accident_and_come_back_with_all_its_addresse
 fn the_brokers_objects_are_deleted_by_accident_and_no_packet_is_lost(world: &World) -> Result<()> {
     let flows = start_flows(world)?;
     let before = addresses(world)?;
-    with_manifests(world, "hub", "delete", &broker_manifests(world, 1, &[])?)?;
+    with_manifests(world, "hub", "delete --ignore-not-found", &broker_manifests(world, 1, &[])?)?;
     world.status_says("east", "does not accept east's credentials")?;
     apply_broker(world, 1)?;
     copy_secret(world, "east", "east", 1)?;

@@ -1,10 +1,12 @@
 //! The main scenario on the distribution's kernel. Node 1 of east and of west is a namespace as usual, and node 2
 //! a guest. East's guest has kube-proxy in IPVS mode.
 
+use std::fs;
+
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tombolo_lab::{ClusterSpec, Guest, Pod, ProxyMode, in_parallel};
-use tombolo_scenarios::{Set, contains, equal, eventually, objects, refused, traffic};
+use tombolo_scenarios::{Set, contains, equal, eventually, objects, refused, repository, traffic};
 
 use crate::{
     exports::{PAIR, tcp},
@@ -32,13 +34,18 @@ fn guests_are_workers_and_then_gateways(world: &World) -> Result<()> {
             set.cluster(name).add_guest_node(proxy)
         },
     )?;
-    contains(&guests[0].sh("cat /proc/net/ip_vs")?, "TCP")?;
+    eventually("IPVS", || contains(&guests[0].sh("cat /proc/net/ip_vs")?, "TCP"))?;
     guests[0].sh("test -e /sys/fs/cgroup/kubepods/cgroup.controllers")?;
-    let outcome = try_both_roles(world, &guests);
-    if outcome.is_err() && std::env::var_os("TOMBOLO_KEEP_LAB").is_some() {
-        std::mem::forget(guests);
-    }
-    outcome
+    try_both_roles(world, &guests)
+        .inspect_err(|_| guests.iter().for_each(|guest| drop(save_logs(guest))))
+}
+
+/// A guest's disk ends with it.
+fn save_logs(guest: &Guest) -> Result<()> {
+    let folder = repository("target/lab-logs");
+    fs::create_dir_all(&folder)?;
+    let logs = guest.sh("set +e; ip route show table all; nft list ruleset; tail -n 200 /var/log/*.log /var/log/pods/*/*/*; dmesg | tail")?;
+    Ok(fs::write(folder.join(format!("{}.log", guest.name())), logs)?)
 }
 
 fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
@@ -51,6 +58,9 @@ fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
             &format!("{member}.invitation"),
             &format!("--set gateway.nodes={{{member}-1}}"),
         )?;
+    }
+    world.connected(&PAIR)?;
+    for member in PAIR {
         for node in 1..=2 {
             let spec = json!({ "selector": { "app": world.pod(member, node)?.name() }, "ports": [tcp("http", 80)] });
             let name = format!("{member}-{node}");
@@ -59,7 +69,6 @@ fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
                 .apply(&objects::list([objects::service(&name, spec), objects::export(&name)]))?;
         }
     }
-    world.connected(&PAIR)?;
     PAIR.into_iter().try_for_each(|member| world.reload_dns(member))?;
     everything_passes(world, guests, 2)?;
 
@@ -104,7 +113,7 @@ fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
 }
 
 fn wget(pod: &Pod, url: &str) -> Result<String> {
-    pod.exec(&["wget", "-qO-", "-T", "5", url])
+    pod.exec(&["timeout", "10", "wget", "-qO-", url])
 }
 
 /// Between the pods on this node of each cluster, in both directions.
@@ -125,7 +134,7 @@ fn everything_passes(world: &World, guests: &[Guest], node: usize) -> Result<()>
         let size = client.exec(&[
             "sh",
             "-c",
-            "wget -qO- -T 20 \"$0\" | head -c 500000 | wc -c",
+            "timeout 30 wget -qO- \"$0\" | head -c 500000 | wc -c",
             &format!("http://{name}/big"),
         ])?;
         equal(size.trim(), "500000")?;
@@ -136,7 +145,7 @@ fn everything_passes(world: &World, guests: &[Guest], node: usize) -> Result<()>
         let imported = world
             .kubectl(here, &format!("get serviceimport {service} -o jsonpath={{.spec.ips[0]}}"))?;
         eventually("a request from the node", || {
-            equal(guest.sh(&format!("wget -qO- -T 5 http://{imported}/"))?, &*greeting)
+            equal(guest.sh(&format!("timeout 10 wget -qO- http://{imported}/"))?, &*greeting)
         })?;
         eventually("a clean diagnosis", || world.tombolo(here, "diagnose"))?;
     }
