@@ -43,7 +43,7 @@ fn row(argument: &Arg) -> String {
         );
         for (what, values) in [("One of", choices), ("Default", defaults)] {
             if !values.is_empty() {
-                write!(help, ". {what}: {}", values.join(", ")).unwrap();
+                help += &format!(". {what}: {}", values.join(", "));
             }
         }
     }

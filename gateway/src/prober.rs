@@ -178,8 +178,9 @@ impl Findings {
 async fn probe(shared: Arc<Shared>) {
     let mut buffer = [0; MAX_MESSAGE];
     loop {
-        shared.empty_tray();
-        let mut due = pin!(sleep(shared.keep_time()));
+        let is_behind = shared.empty_tray() == MOST_AT_ONCE;
+        let pause = shared.keep_time();
+        let mut due = pin!(sleep(if is_behind { Duration::ZERO } else { pause }));
         loop {
             tokio::select! {
               () = &mut due => break,
@@ -209,12 +210,14 @@ async fn look_for_life(shared: Arc<Shared>) {
 }
 
 impl Shared {
-    fn empty_tray(&self) {
+    /// Returns how many messages it read.
+    fn empty_tray(&self) -> usize {
         let mut buffer = [0; MAX_MESSAGE];
-        for _ in 0..MOST_AT_ONCE {
-            let Some(arrival) = self.tray.take(&mut buffer) else { break };
+        for count in 0..MOST_AT_ONCE {
+            let Some(arrival) = self.tray.take(&mut buffer) else { return count };
             self.receive(&buffer[..arrival.length], &arrival);
         }
+        MOST_AT_ONCE
     }
 
     /// Returns how long until the next time.

@@ -44,7 +44,9 @@ impl Clock {
     }
 
     pub fn advance(&mut self, real: Duration, tick: Duration) -> Duration {
-        self.now += real.saturating_sub(self.real).min(tick * 3 / 2);
+        // Messages that waited through a stall must not replay it.
+        let latest = self.now.max(self.next_tick + tick / 2);
+        self.now = latest.min(self.now + real.saturating_sub(self.real).min(tick * 3 / 2));
         self.real = self.real.max(real);
         self.now
     }

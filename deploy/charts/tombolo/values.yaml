@@ -113,7 +113,7 @@ controller:
   env: []
   priorityClassName: system-cluster-critical
   nodeSelector: {}
-  # The hook that leaves on uninstalling has these too.
+  # For the hook that leaves on uninstalling too. Gateways and route agents tolerate every taint.
   tolerations: []
   # The controllers serve DNS, so a drain takes only so many of them at once.
   disruptionBudget:
@@ -139,14 +139,11 @@ gateway:
     className: ""
     annotations: {}
   priorityClassName: system-node-critical
-  tolerations: [{operator: Exists}]
   resources:
     requests: {cpu: 100m, memory: 48Mi}
 
 routeAgent:
   priorityClassName: system-node-critical
-  # A node without an agent neither reaches other clusters nor is reached, and `status` says so.
-  tolerations: [{operator: Exists}]
   # If you set a memory limit, allow 256Mi: beside a large kube-proxy rule set, nft and iptables
   # need much more than the agent itself.
   resources:

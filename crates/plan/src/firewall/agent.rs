@@ -66,7 +66,7 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
     });
     let clamp =
         format!("oifname {ours} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu");
-    let (to_ipvs, ipvs_chains) = ipvs::rules(inputs, &ours);
+    let (for_ipvs, ipvs_chains) = (ipvs::rules(inputs, "accept"), ipvs::chains(inputs));
     let (as_alias, alias_chains) = aliases(inputs, &ours);
     let outgoing = for_families(own_addresses(inputs), |family, ip, own| {
         format!(
@@ -99,7 +99,7 @@ chain to-host {{
     {pings}
     ip daddr {transit} udp dport {probe_ports} accept
     {relayed}
-    {to_ipvs}
+    {for_ipvs}
     drop
 }}
 chain before-node-ports {{
@@ -124,6 +124,7 @@ chain forward {{
 {ipvs_chains}{alias_chains}chain keep-source {{
     # The first binding wins, so binding a source to itself forestalls the CNI's masquerade.
     type nat hook postrouting priority srcnat - 10
+    {for_ipvs}
     {incoming}
     {as_alias}
     {outgoing}

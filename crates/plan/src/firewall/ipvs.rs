@@ -3,39 +3,44 @@
 //! There a ClusterIP is an address of the node. IPVS takes a packet on its way to the node's own
 //! ports and sends it anew, by routes that are not the ones for traffic from a tunnel.
 
-use tombolo_api::{Range, local::PeerClusterSpec};
+use tombolo_api::{Family, Range, local::PeerClusterSpec};
 
-use super::for_families;
+use super::{for_families, header, lines, set};
 use crate::NodeInputs;
 
-/// The rules that let such a packet in, and the chains that confine it. They match nothing without IPVS.
-pub(super) fn rules(inputs: &NodeInputs, ours: &str) -> (String, String) {
-    let (pods, services) = (&inputs.cluster.pod_ranges, &inputs.cluster.service_ranges);
+/// A rule with this verdict for each family's packets of that kind.
+pub(super) fn rules(inputs: &NodeInputs, verdict: &str) -> String {
     // Where pods share a subnet with nodes, their range does not tell a pod from another host.
-    if inputs.slot().is_none() || pods.iter().any(|range| range.contains(inputs.node.address)) {
-        return Default::default();
+    let is_shared =
+        inputs.cluster.pod_ranges.iter().any(|range| range.contains(inputs.node.address));
+    if inputs.slot().is_none() || is_shared {
+        return String::new();
     }
-    let for_services = |rule: &dyn Fn(&str, String) -> String| {
-        for_families(services.iter().copied(), |_, ip, services| rule(ip, services))
-    };
-    let admit = for_services(&|ip, services| format!("{ip} daddr {services} accept"));
-    let left_over = for_services(&|ip, services| {
-        format!("iifname {ours} ct direction original ct original {ip} daddr {services} drop")
-    });
-    let remote: Vec<Range> = inputs.peers.values().flat_map(PeerClusterSpec::ranges).collect();
-    let from_remote = |chain: &str| {
-        for_families(remote.clone(), |_, ip, remote| format!("{ip} saddr {remote} jump {chain}"))
-    };
-    let (filtered, translated) = (from_remote("ipvs-remote"), from_remote("ipvs-return"));
-    let masquerade =
-        for_services(&|ip, services| format!("ct original {ip} daddr {services} masquerade"));
-    let to_services = for_services(&|ip, services| {
-        format!("ct direction original ct original {ip} daddr {services} jump ipvs-backends")
-    });
-    let to_pods = for_families(pods.iter().copied(), |_, ip, pods| {
+    let remote = Range::union(inputs.peers.values().flat_map(PeerClusterSpec::ranges));
+    let services = Range::union(inputs.cluster.service_ranges.iter().copied());
+    lines(Family::BOTH.into_iter().filter_map(|family| {
+        let (ip, from, to) = (header(family), family.among(&remote), family.among(&services));
+        (!from.is_empty() && !to.is_empty()).then(|| {
+            format!(
+                "{ip} saddr {} ct direction original ct original {ip} daddr {} {verdict}",
+                set(from),
+                set(to)
+            )
+        })
+    }))
+}
+
+/// They confine such packets to pods, once they have been let in.
+pub(super) fn chains(inputs: &NodeInputs) -> String {
+    let [left_over, passed_on, masquerade] =
+        ["drop", "goto ipvs-backends", "masquerade"].map(|verdict| rules(inputs, verdict));
+    if left_over.is_empty() {
+        return String::new();
+    }
+    let to_pods = for_families(inputs.cluster.pod_ranges.clone(), |_, ip, pods| {
         format!("{ip} daddr {pods} fib daddr type != local accept")
     });
-    let chains = format!(
+    format!(
         r#"chain after-ipvs {{
     type filter hook input priority 110
     {left_over}
@@ -44,22 +49,15 @@ chain ipvs-backends {{
     {to_pods}
     drop
 }}
-chain ipvs-remote {{
-    {to_services}
-}}
 chain ipvs-out {{
     type filter hook output priority filter - 10
-    {filtered}
-}}
-chain ipvs-return {{
-    {masquerade}
+    {passed_on}
 }}
 chain ipvs-source {{
     # The reply must come back through this gateway. kube-proxy goes first, since it must clear its mark.
     type nat hook postrouting priority srcnat + 10
-    {translated}
+    {masquerade}
 }}
 "#
-    );
-    (admit, chains)
+    )
 }

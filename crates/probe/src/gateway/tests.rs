@@ -147,3 +147,17 @@ fn a_stalled_process_does_not_blame_its_paths() {
     chain.east.handle_time(chain.time + Duration::from_secs(60));
     assert!(chain.east.poll_changes().is_empty() && !chain.east.is_isolated());
 }
+
+#[test]
+fn queries_that_waited_through_a_stall_do_not_make_the_lanes_look_silent() {
+    let mut chain = Chain::new(true);
+    chain.east.poll_changes();
+    for _ in 0..20 {
+        chain.time += TIMERS.interval;
+        for (_, query) in chain.worker.handle_time(chain.time) {
+            chain.east.handle_message(WORKER, query, chain.time);
+        }
+    }
+    chain.east.handle_time(chain.time);
+    assert_eq!(chain.east.paths().next().unwrap().1.health(), Health::Up);
+}

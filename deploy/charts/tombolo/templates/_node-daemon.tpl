@@ -43,7 +43,8 @@ spec:
       enableServiceLinks: false
       priorityClassName: {{ default "" .values.priorityClassName | quote }}
       nodeSelector: {{ merge .nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
-      tolerations: {{ dig "tolerations" (list (dict "operator" "Exists")) .values | toJson }}
+      tolerations:
+        - operator: Exists
       {{- with .root.Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}

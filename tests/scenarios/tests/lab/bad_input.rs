@@ -191,7 +191,10 @@ fn a_join_that_only_the_cluster_can_refuse_is_undone(world: &World) -> Result<()
     write_bad_files(world)?;
     let joined =
         world.tombolo("north", &format!("join closed-port --skip-broker-check --image {IMAGE}"));
-    refused(joined, "and invite again. Tombolo was uninstalled again")?;
+    let said = joined.err().map(|error| format!("{error:#}")).unwrap_or_default();
+    ["and invite again. ", ". Tombolo was uninstalled again"]
+        .into_iter()
+        .try_for_each(|words| contains(&said, words))?;
     equal(
         world
             .get_ours("north", ",secrets,daemonsets -o name")?

@@ -35,8 +35,10 @@ fn an_older_member_works_beside_this_one_and_upgrades_and_rolls_back_under_traff
     world.reload_dns("east")?;
     eventually("this command to diagnose the older pods", || world.tombolo("east", "diagnose"))?;
 
-    for words in [format!("upgrade --image {IMAGE}"), "upgrade --rollback".into()] {
-        world.tombolo("east", &words)?;
+    for flags in
+        [&format!("--image {IMAGE}"), "--rollback --only member", "--rollback --only broker"]
+    {
+        world.tombolo("east", &format!("upgrade {flags}"))?;
         world.connected(&PAIR)?;
         flows.lost_nothing()?;
     }

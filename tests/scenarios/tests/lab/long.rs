@@ -33,7 +33,6 @@ const BEGINNINGS: &[&str] = &[
     "paths::the_private",
     "probes::one_clusters",
     "recovery::",
-    "released::",
     "repair::a_converged",
     "services::etcd",
     "services::of_five_thousand",

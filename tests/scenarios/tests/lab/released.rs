@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, env, fs};
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tombolo_lab::Run;
+
 use tombolo_released::{leaves, releases, samples};
 use tombolo_scenarios::{IMAGE, eventually, flows::Flows, repository};
 
@@ -29,14 +29,16 @@ fn json_output_keeps_every_released_field(world: &World) -> Result<()> {
     for (name, cluster, words) in [
         ("status", "east", "status"),
         ("diagnose", "east", "diagnose"),
+        ("fault", "east", "diagnose service missing"),
         ("version", "east", "version"),
         ("verify", "east", "verify"),
         ("join", "north", &preview),
     ] {
         let file = format!("{name}.output.json");
         eventually(name, || {
-            let printed: Value =
-                serde_json::from_str(&world.command(cluster, &format!("{words} -o json")).run()?)?;
+            let printed: Value = serde_json::from_slice(
+                &world.command(cluster, &format!("{words} -o json")).output()?.stdout,
+            )?;
             if is_recording {
                 record(&file, &printed)?;
             }

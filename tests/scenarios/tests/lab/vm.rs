@@ -103,7 +103,7 @@ fn try_both_roles(world: &World, guests: &[Guest]) -> Result<()> {
     for guest in guests {
         guest.sh("wg show all transfer | awk '$3 > 1000000 && $4 > 1000000' | grep -q .")?;
     }
-    cluster_ips_lead_to_pods_only(world)?;
+    cluster_ips_lead_to_pods_only(world, &guests[0])?;
 
     for (member, guest) in PAIR.into_iter().zip(guests) {
         world.leave(member)?;
@@ -142,6 +142,8 @@ fn everything_passes(world: &World, guests: &[Guest], node: usize) -> Result<()>
         eventually(&format!("{there}'s own ClusterIP"), || {
             equal(wget(&client, &format!("http://{remote}/"))?, &*greeting)
         })?;
+        let seen = wget(&client, &format!("http://{remote}/cgi-bin/client"))?;
+        ensure!(seen != client.ip().to_string(), "the reply could have taken another gateway");
         let imported = world
             .kubectl(here, &format!("get serviceimport {service} -o jsonpath={{.spec.ips[0]}}"))?;
         eventually("a request from the node", || {
@@ -152,13 +154,21 @@ fn everything_passes(world: &World, guests: &[Guest], node: usize) -> Result<()>
     Ok(())
 }
 
-/// With IPVS, a ClusterIP is an address of the gateway's node.
-fn cluster_ips_lead_to_pods_only(world: &World) -> Result<()> {
+/// The API server is on another host than the gateway, and the kubelet on the gateway itself.
+fn cluster_ips_lead_to_pods_only(world: &World, gateway: &Guest) -> Result<()> {
+    let mut slice = objects::slice("kubelet", "kubelet", [gateway.address().to_string()]);
+    slice["ports"][0]["port"] = 10250.into();
+    world
+        .cluster("east")
+        .apply(&objects::list([objects::service("kubelet", objects::http_port()), slice]))?;
     let (inside, outside) = (world.pod("east", 1)?.network()?, world.pod("west", 1)?.network()?);
-    let api_server = (world.cluster_ip("east", "kubernetes")?, 443);
-    traffic::connect(&inside, api_server)?;
-    refused(traffic::connect(&outside, api_server), "timed out")?;
-    let kubelet = (world.cluster_ip("east", "east-1")?, 10250);
-    ensure!(traffic::connect(&outside, kubelet).is_err(), "the gateway's kubelet answers");
+    for (service, port) in [("kubernetes", 443), ("kubelet", 80)] {
+        let address = world.cluster_ip("east", service)?;
+        eventually(service, || {
+            contains(&gateway.sh("ip address show kube-ipvs0")?, &format!(" {address}/"))?;
+            traffic::connect(&inside, (address, port))
+        })?;
+        refused(traffic::connect(&outside, (address, port)), "timed out")?;
+    }
     Ok(())
 }
