@@ -1,4 +1,6 @@
 //! The contents of the two nftables tables. Only addresses and numbers are filled in, never text.
+//!
+//! Every packet runs through the chains with hooks, so those leave early. A chain whose hook changes needs a new name.
 
 mod agent;
 mod gateway;

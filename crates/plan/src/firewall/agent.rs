@@ -86,7 +86,7 @@ chain outer-in {{
 chain outer-out {{
     type filter hook output priority raw
     # An outer packet inherits kube-proxy's mark, and would be masqueraded.
-    {outer} saddr {address} udp dport {port} notrack
+    {outer} saddr {address} udp dport {port} notrack accept
     # No translation that slipped in while this table was missing may hold the probes.
     ip saddr {transit} udp sport {AGENT_PROBE_PORT} notrack
     # The device comes before its routes, and meanwhile an answer would take the default route.
@@ -104,7 +104,7 @@ chain to-host {{
 }}
 chain before-node-ports {{
     type filter hook prerouting priority dstnat - 10
-    iifname {ours} fib daddr type local jump to-host
+    ct state new iifname {ours} fib daddr type local jump to-host
 }}
 chain input {{
     type filter hook input priority filter - 10
@@ -113,10 +113,14 @@ chain input {{
     udp dport {port} ct state != untracked drop
     ip daddr {transit} udp dport {probe_ports} iifname != {ours} iifname != "lo" drop
 }}
+chain forward-udp {{
+    {not_from_pods}
+}}
 chain forward {{
     type filter hook forward priority mangle
-    {not_from_pods}
     iifname "{NODE_DEVICE}" oifname "{NODE_DEVICE}" drop
+    tcp flags & syn == 0 ct state established,untracked accept
+    meta l4proto udp goto forward-udp
     # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
     {only_syn}
     {clamp}

@@ -107,9 +107,12 @@ fn knocks(network: &Network, facts: &LaneFacts) -> String {
     }));
     format!(
         r#"
+chain from-knock-port {{
+    {leaving}
+}}
 chain knocks-out {{
     type filter hook output priority raw - 1
-    {leaving}
+    udp sport {own_port} goto from-knock-port
 }}
 chain knocks-in {{
     type filter hook input priority 200
@@ -132,10 +135,8 @@ fn vxlan_cable(port: u16, lanes: &[Lane]) -> String {
 set {sent} {{ type ipv4_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
 set {sent6} {{ type ipv6_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
 set {RECEIVED_SET} {{ type ether_addr; size 8192; flags dynamic, timeout; timeout 1h; }}
-chain cable-in {{
-    type filter hook prerouting priority raw
-    udp dport {port} fib daddr type local notrack
-    iifname "{VXLAN_DEVICE}" update @{RECEIVED_SET} {{ ether saddr counter }}
+chain count-received {{
+    update @{RECEIVED_SET} {{ ether saddr counter }}
 }}
 chain cable-out {{
     type filter hook output priority raw
@@ -143,8 +144,9 @@ chain cable-out {{
 }}
 chain cable-count {{
     type filter hook postrouting priority filter
-    oifname "{VXLAN_DEVICE}" update @{sent} {{ rt ip nexthop counter }}
-    oifname "{VXLAN_DEVICE}" update @{sent6} {{ rt ip6 nexthop counter }}
+    oifname != "{VXLAN_DEVICE}" accept
+    update @{sent} {{ rt ip nexthop counter }} accept
+    update @{sent6} {{ rt ip6 nexthop counter }}
 }}
 "#
     )
@@ -160,7 +162,7 @@ fn vxlan_guard(port: u16, lanes: &[Lane]) -> String {
                 format!("{ip} saddr {hosts} accept")
             });
         let ranges = for_families(lane.ranges.iter().copied(), |_, ip, ranges| {
-            format!("{ip} saddr {ranges} accept")
+            format!("{ip} saddr {ranges} goto count-received")
         });
         chains += &format!(
             "chain outer-{number} {{\n    {hosts}\n    drop\n}}\nchain inner-{number} {{\n    {ranges}\n    drop\n}}\n"
@@ -177,7 +179,7 @@ fn vxlan_guard(port: u16, lanes: &[Lane]) -> String {
         by(&format!("udp dport {port} @th,176,48"), outer),
         by(&format!("iifname \"{VXLAN_DEVICE}\" ether saddr"), inner),
     );
-    let (knock, genuine) = (u32::from_be_bytes(Knock::MAGIC), unless_forged("return"));
+    let (knock, genuine) = (u32::from_be_bytes(Knock::MAGIC), unless_forged("notrack accept"));
     format!(
         r#"{chains}chain unforged {{
     {genuine}
@@ -185,15 +187,18 @@ fn vxlan_guard(port: u16, lanes: &[Lane]) -> String {
 }}
 chain known-ranges {{
     type filter hook prerouting priority raw - 2
-    udp dport {port} fib daddr type local jump unforged
+    udp dport {port} fib daddr type local goto unforged
     {inner}
     iifname "{VXLAN_DEVICE}" drop
 }}
-chain known-hosts {{
-    type filter hook input priority filter - 10
+chain to-cable-port {{
     udp dport {port} @th,64,32 {knock:#x} accept
     {outer}
-    udp dport {port} drop
+    drop
+}}
+chain known-hosts {{
+    type filter hook input priority filter - 10
+    udp dport {port} goto to-cable-port
 }}
 "#
     )
