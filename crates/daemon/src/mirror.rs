@@ -181,8 +181,9 @@ impl<K: Object> Mirror<K> {
         self.write(object, request?).await
     }
 
-    /// Merges `metadata` into that of `object`, whatever else has changed in it.
-    pub async fn patch_metadata(&self, object: &K, metadata: Value) -> Result<Arc<K>> {
+    /// Merges `metadata` into that of `object`. It fails if that has changed, since a user's newer label must win.
+    pub async fn patch_metadata(&self, object: &K, mut metadata: Value) -> Result<Arc<K>> {
+        metadata["resourceVersion"] = json!(object.resource_version());
         let patch = Patch::Merge(json!({ "metadata": metadata }));
         self.write(object, path(object).patch(&object.name_any(), &PatchParams::default(), &patch)?)
             .await

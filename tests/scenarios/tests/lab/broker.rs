@@ -111,6 +111,12 @@ fn setting_up_the_broker_again_changes_only_what_is_given(world: &World) -> Resu
     world.tombolo("hub", "broker init")?;
     refused(world.tombolo("hub", "broker init --transit-pool 252.0.0.0/24"), "give a /16 or more")?;
     refused(world.tombolo("hub", "broker init --transit-pool 248.0.0.0/8"), "overlap")?;
-    equal(settings()?, r#"{"aliasPool":"248.0.0.0/7","transitPool":"252.0.0.0/8","url":""}"#)?;
+    let version = env!("CARGO_PKG_VERSION");
+    equal(
+        settings()?,
+        format!(
+            r#"{{"aliasPool":"248.0.0.0/7","transitPool":"252.0.0.0/8","url":"","version":"{version}"}}"#
+        ),
+    )?;
     contains(&world.status("hub")?, "MEMBER STATE PODS CABLE GATEWAYS\neast ")
 }
