@@ -81,6 +81,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
 }
 
 /// `helm template` renders this hook too, and `kubectl apply` then runs it at install time.
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only a pod runs it"))]
 pub async fn hook(client: &Client) -> Result<()> {
     let settings = installation::settings_map(client).await?.unwrap_or_default();
     let name = settings.annotations().get("meta.helm.sh/release-name").map_or("", String::as_str);

@@ -4,6 +4,7 @@
 //! A request is one line of JSON with a list of trials, and the answer a list of their outcomes.
 //! The command and the pod may be of different releases, so both are released formats.
 
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only pods are clients"))]
 pub mod echo;
 #[cfg(target_os = "linux")]
 mod perform;

@@ -36,6 +36,8 @@ pub enum Unreadable {
     Stray(usize),
     #[error("it has one of Tombolo's two marker lines without the other")]
     Markers,
+    #[error("its port or a `bind` word has a space, a quote or a #: write it plainly")]
+    Listener,
 }
 
 const BEGIN: &str = "# BEGIN tombolo: edits between these marks are overwritten";
@@ -120,6 +122,11 @@ impl Corefile {
         });
         if let Some(main) = main {
             let port = main.zones().next().and_then(|(_, port)| port);
+            // These are copied into our block, without quotes.
+            let is_special = |c: char| c.is_whitespace() || "\"#\\".contains(c);
+            if port.iter().chain(&main.bind).any(|word| word.contains(is_special)) {
+                return Err(Unreadable::Listener);
+            }
             corefile.listener = Listener { port, bind: main.bind.clone() };
             corefile.upstreams.clone_from(&main.upstreams);
         }
@@ -233,6 +240,17 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn a_listener_that_would_need_quotes_is_refused_and_a_placeholder_is_copied() {
+        for text in ["\".:5 3\" {\n}\n", ". {\n bind \"a\nb\"\n}\n"] {
+            assert_eq!(Corefile::parse(text), Err(Unreadable::Listener));
+        }
+        let listener = Corefile::parse(".:{$PORT} {\n}\n").unwrap().listener;
+        assert!(
+            block(&listener, [10, 0, 0, 53].into()).starts_with("clusterset.local:{$PORT} {\n")
+        );
+    }
 
     const SERVER: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 96, 0, 99));
 

@@ -10,4 +10,6 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
     *TARGETS.iter().find(|(known, _)| *known == name).expect("TOMBOLO_FUZZ names a target")
 });
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = TARGET.1(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = TARGET.1(bytes);
+});
