@@ -36,7 +36,7 @@ pub enum Unreadable {
     Stray(usize),
     #[error("it has one of Tombolo's two marker lines without the other")]
     Markers,
-    #[error("its port or a `bind` word has a space, a quote or a #: write it plainly")]
+    #[error("its port has a space, a quote or a #: write it plainly")]
     Listener,
 }
 
@@ -122,9 +122,9 @@ impl Corefile {
         });
         if let Some(main) = main {
             let port = main.zones().next().and_then(|(_, port)| port);
-            // These are copied into our block, without quotes.
+            // It is part of a word, and is copied into our block without that word's quotes.
             let is_special = |c: char| c.is_whitespace() || "\"#\\".contains(c);
-            if port.iter().chain(&main.bind).any(|word| word.contains(is_special)) {
+            if port.as_ref().is_some_and(|port| port.contains(is_special)) {
                 return Err(Unreadable::Listener);
             }
             corefile.listener = Listener { port, bind: main.bind.clone() };
@@ -140,7 +140,7 @@ impl Server {
         let keys = self
             .keys
             .iter()
-            .flat_map(|key| key.split(','))
+            .flat_map(|key| key.trim_matches('"').split(','))
             .map(|key| key.trim_start_matches("dns://"));
         keys.filter(|key| !key.is_empty() && !key.contains("://")).map(|key| {
             let (zone, port) = key
@@ -242,10 +242,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_listener_that_would_need_quotes_is_refused_and_a_placeholder_is_copied() {
-        for text in ["\".:5 3\" {\n}\n", ". {\n bind \"a\nb\"\n}\n"] {
-            assert_eq!(Corefile::parse(text), Err(Unreadable::Listener));
-        }
+    fn a_port_that_would_need_quotes_is_refused_and_others_are_copied() {
+        assert_eq!(Corefile::parse("\".:5 3\" {\n}\n"), Err(Unreadable::Listener));
+        assert_eq!(Corefile::parse("\".:53\" {\n}\n").unwrap().listener.port.unwrap(), "53");
         let listener = Corefile::parse(".:{$PORT} {\n}\n").unwrap().listener;
         assert!(
             block(&listener, [10, 0, 0, 53].into()).starts_with("clusterset.local:{$PORT} {\n")
