@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::{Api, Client, ResourceExt, api::ListParams, core::DeserializeGuard};
 use serde_json::{Map, Value};
 use tombolo_api::{Range, broker::Advertisement, names::BROKER};
-use tombolo_daemon::api::bounded;
+use tombolo_daemon::api::{self, bounded};
 use tombolo_plan::allocation::{ALIAS_PREFIX, Pools, TRANSIT_PREFIX};
 
 use self::recovery::Memory;
@@ -56,7 +56,7 @@ pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
     // Helm would refuse to take over a broker that came from rendered manifests.
     if let Some(memory) = &memory
         && !release.exists()?
-        && let Ok(broker) = Broker::find(&client).await
+        && let Some(broker) = Broker::look_for(&client).await?
     {
         ensure!(
             broker.cluster_set == memory.cluster_set,
@@ -86,13 +86,23 @@ pub async fn run(Verb::Init(args): Verb, target: &Target) -> Result<()> {
 
 impl Broker {
     pub async fn find(client: &Client) -> Result<Self> {
+        Self::look_for(client).await?.context("this API server is not a broker: run `tombolo broker init`, or choose the broker with --context")
+    }
+
+    /// For a context that may be anything: one that may not read the settings is of no use as a broker.
+    pub async fn if_readable(client: &Client) -> Result<Option<Self>> {
+        match Self::look_for(client).await {
+            Err(error) if api::is_refusal(&error) => Ok(None),
+            found => found,
+        }
+    }
+
+    async fn look_for(client: &Client) -> Result<Option<Self>> {
         let settings =
             bounded(Api::<ConfigMap>::namespaced(client.clone(), BROKER).get_opt(BROKER)).await?;
-        let settings = settings.context(
-            "this API server is not a broker: run `tombolo broker init`, or choose the broker with --context",
-        )?;
+        let Some(settings) = settings else { return Ok(None) };
         let namespace = bounded(Api::<Namespace>::all(client.clone()).get(BROKER)).await?;
-        Ok(Self {
+        Ok(Some(Self {
             cluster_set: setting(&settings, "clusterSet")
                 .map(str::to_owned)
                 .or(namespace.uid())
@@ -100,7 +110,7 @@ impl Broker {
             version: setting(&settings, "version").unwrap_or_default().to_owned(),
             url: setting(&settings, "url").map(str::to_owned),
             pools: pools(&settings)?,
-        })
+        }))
     }
 }
 

@@ -68,6 +68,7 @@ enum Subject {
     },
     /// Follow one address. With a port, it connects over TCP
     Address {
+        /// A pod's, a Service's or an alias
         #[arg(value_name = "IP[:PORT]", value_parser = parse_address)]
         address: (IpAddr, Option<u16>),
     },

@@ -11,7 +11,7 @@ use tombolo_api::{
     condition::{self, DNS_RESOLVES, READY, SERVICE_DISCOVERY},
     local::{Conditions, PeerCluster},
     mcs::{CONFLICT, ServiceExport, VALID, ZONE},
-    names::{LOCAL, PREFER_ANNOTATION, is_dns_label},
+    names::{LOCAL, PREFER_ANNOTATION, check_object_name},
     shared::Preference,
 };
 use tombolo_daemon::api::{self, apply, bounded, found};
@@ -41,6 +41,7 @@ pub enum Unexport {
 
 #[derive(clap::Args)]
 pub struct ServiceName {
+    /// The Service's name
     name: String,
     /// The Service's namespace [default: the context's]
     #[arg(long, short)]
@@ -52,9 +53,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub async fn export(Export::Service { name, prefer }: Export, target: &Target) -> Result<()> {
     let client = target.connect().await?;
     let (name, namespace) = name.resolve(&client)?;
-    let cluster = installation::cluster(&client)
-        .await?
-        .filter(|c| !c.spec.member.is_empty() && !c.spec.leaving);
+    let cluster = installation::cluster(&client).await?.filter(|c| c.spec.is_member());
     let cluster = cluster.context(
         "this cluster has not joined a set: run `tombolo join`, or choose another with --context",
     )?;
@@ -95,7 +94,10 @@ pub async fn export(Export::Service { name, prefer }: Export, target: &Target) -
     say(&format!("Exported. Its name in the set is {name}.{namespace}.svc.{ZONE}"));
     if let Some(dns) = condition::find(conditions, DNS_RESOLVES).filter(|dns| dns.status != "True")
     {
-        say(&format!("warning: {}", dns.message));
+        say(&format!(
+            "warning: that name does not resolve in this cluster itself: {}",
+            dns.message
+        ));
     }
     Ok(())
 }
@@ -147,17 +149,7 @@ async fn until_exported(exports: &Api<ServiceExport>, name: &str) -> Result<()> 
 impl ServiceName {
     fn resolve(self, client: &Client) -> Result<(String, String)> {
         let namespace = self.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-        check_names(&self.name, &namespace)?;
+        check_object_name(&self.name).and(check_object_name(&namespace))?;
         Ok((self.name, namespace))
     }
-}
-
-pub fn check_names(service: &str, namespace: &str) -> Result<()> {
-    for part in [service, namespace] {
-        ensure!(
-            is_dns_label(part),
-            "{part:?} is no Service's or namespace's name: write NAME -n NAMESPACE"
-        );
-    }
-    Ok(())
 }

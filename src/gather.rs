@@ -1,9 +1,6 @@
 //! `tombolo gather`: a support bundle. It reads no Secret, no key, and nothing that users write freely.
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flate2::{Compression, write::GzEncoder};
@@ -20,12 +17,11 @@ use kube::{
 };
 use serde::Serialize;
 use serde_json::Value;
-use tempfile::NamedTempFile;
 use tombolo_api::{
     VERSION,
     local::{GatewayNode, LocalCluster, PeerCluster, TransitNode},
     mcs::{ServiceExport, ServiceImport},
-    names::MANAGED_LABEL,
+    names::MANAGED_SELECTOR,
 };
 use tombolo_daemon::{
     Object,
@@ -37,7 +33,7 @@ use crate::{
     diagnose::{self, NodeChoice},
     evidence::try_in,
     installation::{self, POD_SELECTOR, Snapshot},
-    status,
+    new_file, status,
     target::Target,
     terminal::say,
 };
@@ -62,11 +58,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let path = args.file.unwrap_or_else(|| format!("{name}.tar.gz").into());
     ensure!(!path.exists(), "{} exists: give another --file", path.display());
     let cannot_write = || format!("cannot write {}", path.display());
-    let file = NamedTempFile::new_in(
-        path.parent().filter(|folder| *folder != "").unwrap_or(Path::new(".")),
-    );
-    let file =
-        file.map_err(|error| std::io::Error::from(error.kind())).with_context(cannot_write)?;
+    let file = new_file::beside(&path)?;
     let client = target.connect().await?;
     if installation::settings_map(&client).await?.is_none()
         && installation::cluster(&client).await?.is_none()
@@ -136,8 +128,8 @@ async fn objects(client: &Client) -> Vec<Entry> {
         dump(Api::<Node>::all(client.clone()), "").await,
         dump(Api::<ServiceExport>::all(client.clone()), "").await,
         dump(Api::<ServiceImport>::all(client.clone()), "").await,
-        dump(Api::<Service>::all(client.clone()), MANAGED_LABEL).await,
-        dump(Api::<EndpointSlice>::all(client.clone()), MANAGED_LABEL).await,
+        dump(Api::<Service>::all(client.clone()), MANAGED_SELECTOR).await,
+        dump(Api::<EndpointSlice>::all(client.clone()), MANAGED_SELECTOR).await,
     ]
 }
 

@@ -11,11 +11,11 @@ use http::header::ACCEPT;
 use kube::{api::ListParams, core::Request};
 use serde::Serialize;
 use serde_json::{Value, json};
+use tombolo_api::names::check_object_name;
 use tombolo_daemon::api::{self, bounded};
 
 use self::resource::Resource;
 use crate::{
-    export::check_names,
     installation::Snapshot,
     members::{self, Member},
     output::{Output, table},
@@ -48,7 +48,7 @@ pub struct Args {
 
 #[derive(Serialize)]
 struct Item {
-    cluster: String,
+    member: String,
     /// Of a pod: what leads to it from the current context's cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     addresses: Option<Vec<IpAddr>>,
@@ -61,7 +61,7 @@ struct Item {
 const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 
 pub async fn run(args: Args, target: &Target) -> Result<()> {
-    args.namespace.iter().try_for_each(|namespace| check_names("any", namespace))?;
+    args.namespace.iter().try_for_each(|namespace| check_object_name(namespace))?;
     let members = members::find(target, &args.clusters).await?;
     let here = async { Snapshot::take(&target.connect().await?).await };
     let (lists, here) =
@@ -78,15 +78,15 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     ensure!(failures.len() < members.len(), "{}", failures.join("\n"));
     failures.iter().for_each(|failure| say(&format!("warning: {failure}")));
 
-    for Item { cluster, addresses, .. } in &mut items {
+    for Item { member, addresses, .. } in &mut items {
         if let Some(addresses) = addresses {
             *addresses = addresses
                 .iter()
-                .filter_map(|real| seen_from(here.as_ref().ok()?.as_ref(), cluster, *real))
+                .filter_map(|real| seen_from(here.as_ref().ok()?.as_ref(), member, *real))
                 .collect();
         }
     }
-    items.sort_by(|a, b| a.cluster.cmp(&b.cluster));
+    items.sort_by(|a, b| a.member.cmp(&b.member));
     if items.is_empty() {
         say("No member has any.");
     }
@@ -119,7 +119,7 @@ async fn list(member: &Member, args: &Args) -> Result<Vec<Item>> {
             {
                 let addresses = resource.is_pods().then(|| own_addresses(&object));
                 items.push(Item {
-                    cluster: member.cluster.member.clone(),
+                    member: member.cluster.member.clone(),
                     addresses,
                     object,
                     cells: cells(&columns, &row["cells"]),
@@ -172,7 +172,7 @@ fn layout(items: &[Item], with_namespaces: bool) -> Result<String> {
             .as_ref()
             .map(|addresses| ("ADDRESS".to_owned(), tombolo_api::text::list(addresses)));
         Vec::from_iter(
-            [("CLUSTER".to_owned(), item.cluster.clone())]
+            [("CLUSTER".to_owned(), item.member.clone())]
                 .into_iter()
                 .chain(namespace)
                 .chain(item.cells.clone())

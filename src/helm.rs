@@ -1,20 +1,20 @@
 //! Runs `helm` on the charts that this binary embeds. So there is one way to install.
 
-use anyhow::ensure;
-use serde_json::Value;
 use std::{
     ffi::OsString,
     fs,
     io::ErrorKind,
+    path::PathBuf,
     process::{Command, Stdio},
 };
-use tombolo_api::VERSION;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use include_dir::{Dir, include_dir};
 use kube::Client;
+use serde_json::Value;
 use tempfile::TempDir;
 use tombolo_api::{
+    VERSION,
     broker::Membership,
     local::LocalCluster,
     names::{BROKER, NAMESPACE, RELEASE},
@@ -33,6 +33,7 @@ pub struct Release {
     chart: &'static str,
     namespace: &'static str,
     values: Vec<OsString>,
+    value_files: Vec<PathBuf>,
 }
 
 /// What is installed.
@@ -60,7 +61,15 @@ impl Release {
         let folder = private_folder().context("cannot make a temporary folder")?;
         CHARTS.extract(folder.path())?;
         let (target, name) = (target.clone(), name.to_owned());
-        let release = Self { target, name, folder, chart, namespace, values: Vec::new() };
+        let release = Self {
+            target,
+            name,
+            folder,
+            chart,
+            namespace,
+            values: Vec::new(),
+            value_files: Vec::new(),
+        };
         release.helm("version", [])?;
         Ok(release)
     }
@@ -112,9 +121,10 @@ impl Release {
     }
 
     pub fn add_values(&mut self, yaml: &str) -> Result<()> {
-        let file = self.folder.path().join(format!("values-{}.yaml", self.values.len() / 2));
+        let file = self.folder.path().join(format!("values-{}.yaml", self.value_files.len()));
         fs::write(&file, yaml)?;
-        self.values.extend(["--values".into(), file.into()]);
+        self.values.extend(["--values".into(), file.clone().into()]);
+        self.value_files.push(file);
         Ok(())
     }
 
@@ -129,9 +139,12 @@ impl Release {
         self.helm("template", [only].into_iter().chain(self.chart_arguments()))
     }
 
-    pub fn install(&self) -> Result<()> {
+    pub fn install(&mut self) -> Result<()> {
         let flags = ["--install", "--create-namespace", "--reset-values"].map(OsString::from);
-        self.helm("upgrade", flags.into_iter().chain(self.chart_arguments())).map(drop)
+        self.helm("upgrade", flags.into_iter().chain(self.chart_arguments()))?;
+        // A long wait follows, and Ctrl-C during it would leave the invitation on disk.
+        self.values.clear();
+        Ok(self.value_files.drain(..).try_for_each(fs::remove_file)?)
     }
 
     pub fn uninstall(&self) -> Result<()> {

@@ -2,7 +2,6 @@
 
 mod address;
 mod grant;
-pub mod membership;
 
 use std::{
     collections::BTreeSet,
@@ -25,6 +24,7 @@ use tombolo_controller::broker::Credential;
 use self::address::Address;
 use crate::{
     broker::{self, Broker},
+    membership, new_file,
     target::Target,
     terminal::{self, Consent, say},
 };
@@ -140,10 +140,17 @@ async fn prepare<'a>(
 ) -> Result<Option<Pending<'a>>> {
     let path = args.file.clone().unwrap_or_else(|| format!("{member}.invitation").into());
     let path = Some(path).filter(|path| path != "-");
-    if let Some(path) = &path
-        && let Some(old) = invitation_in(path, member)?
-        && !args.replace
-        && (&old.cluster_set, &old.broker) == (&broker.cluster_set, &address.url)
+    let old = path.as_ref().map(|path| invitation_in(path, member)).transpose()?.flatten();
+    let kept = path.as_ref().zip(old).filter(|_| !args.replace);
+    if let Some((path, _)) = kept.as_ref().filter(|(_, old)| old.cluster_set != broker.cluster_set)
+    {
+        bail!(
+            "{} is an invitation to another set, whose member may need it to upgrade: give another --file, or --replace. If this broker replaces a lost one, run `tombolo broker init --recover-from CONTEXT` instead",
+            path.display()
+        );
+    }
+    if let Some((path, old)) = kept
+        && old.broker == address.url
         && old.certificate_authority == address.certificate_authority
         && grant::is_current(client, &old).await?
     {
@@ -171,12 +178,7 @@ async fn prepare<'a>(
             "{member} will get no news from the broker until it joins with the new invitation; its traffic goes on."
         ))?;
     }
-    let open = |path: PathBuf| {
-        let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
-        let file =
-            NamedTempFile::new_in(folder).map_err(|error| std::io::Error::from(error.kind()));
-        anyhow::Ok((file.with_context(|| format!("cannot write {}", path.display()))?, path))
-    };
+    let open = |path: PathBuf| anyhow::Ok((new_file::beside(&path)?, path));
     Ok(Some(Pending { member, file: path.map(open).transpose()? }))
 }
 
@@ -193,7 +195,8 @@ fn invitation_in(path: &Path, member: &str) -> Result<Option<Invitation>> {
     let bytes = terminal::read(path, invitation::MAX_BYTES)?;
     match Invitation::parse(&bytes) {
         Ok(old) if old.member == member => Ok(Some(old)),
-        Err(InvalidInvitation::Damaged) => Ok(None),
+        // A file of values may hold an invitation among other things.
+        Err(InvalidInvitation::Damaged) if Invitation::has_banner(&bytes) => Ok(None),
         _ if bytes.is_empty() => Ok(None),
         _ => bail!(
             "{} holds something other than {member}'s invitation: give another --file",

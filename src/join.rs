@@ -2,17 +2,13 @@
 
 mod checks;
 mod preview;
-pub mod wait;
 
-use self::preview::Preview;
-use crate::{output::Output, values::Values};
-use serde_json::Value;
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::Api;
-use serde_json::json;
+use kube::{Api, Client};
+use serde_json::{Value, json};
 use tombolo_api::{
     Range,
     invitation::{self, Invitation},
@@ -21,11 +17,15 @@ use tombolo_api::{
 };
 use tombolo_daemon::api::apply;
 
+use self::preview::Preview;
 use crate::{
     helm::Release,
     installation, leave,
+    output::Output,
+    rollout,
     target::Target,
     terminal::{self, say},
+    values::Values,
 };
 
 #[derive(clap::Args)]
@@ -63,6 +63,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, target: &Target) -> Result<()> {
+    ensure!(
+        args.dry_run || args.output.is_text(),
+        "only --dry-run has a result to print: leave out -o"
+    );
     let bytes = terminal::read(&args.invitation, invitation::MAX_BYTES)?;
     let invitation =
         Invitation::parse(&bytes).with_context(|| args.invitation.display().to_string())?;
@@ -97,23 +101,28 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     apply(&Api::<Namespace>::all(client.clone()), NAMESPACE, labels).await?;
     release.install()?;
     leave::set_leaving(&client, false).await?;
-    if let Err(error) = wait::until_ready(&client, &settings, args.timeout).await {
-        let was_refused =
-            installation::cluster(&client).await?.is_some_and(|c| c.spec.member.is_empty());
-        if is_new && was_refused {
-            leave::leave_set(&client, leave::TIMEOUT).await?;
-            leave::uninstall(&client, &release).await?;
-            return Err(anyhow!("{error:#}. Tombolo was uninstalled again"));
+    if let Err(error) = rollout::until_ready(&client, &settings, args.timeout).await {
+        let cure = "Run `tombolo join` again to go on, or `tombolo leave` to undo it";
+        match undo_if_refused(&client, &release, is_new).await {
+            Ok(true) => bail!("{error:#}. Tombolo was uninstalled again"),
+            Ok(false) => bail!("{error:#}. {cure}"),
+            Err(later) => bail!("{error:#}. Uninstalling failed too: {later:#}. {cure}"),
         }
-        return Err(anyhow!(
-            "{error:#}. Run `tombolo join` again to go on, or `tombolo leave` to undo it"
-        ));
     }
-    for warning in wait::for_tunnels(&client).await? {
-        say(&format!("warning: {warning}"));
-    }
+    rollout::for_tunnels(&client).await?;
     say(&format!("{} has joined. `tombolo status` shows its tunnels.", invitation.member));
     Ok(())
+}
+
+/// Says whether it uninstalled.
+async fn undo_if_refused(client: &Client, release: &Release, is_new: bool) -> Result<bool> {
+    if !is_new || installation::cluster(client).await?.is_none_or(|own| !own.spec.member.is_empty())
+    {
+        return Ok(false);
+    }
+    leave::leave_set(client, leave::TIMEOUT).await?;
+    leave::uninstall(client, release).await?;
+    Ok(true)
 }
 
 impl Args {

@@ -45,7 +45,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let (has_release, cluster) = (release.exists()?, installation::cluster(&client).await?);
     let is_running = installation::settings_map(&client).await?.is_some();
     if !has_release && !is_running {
-        if cluster.is_some_and(|cluster| !cluster.spec.leaving && !cluster.spec.member.is_empty()) {
+        if cluster.is_some_and(|cluster| cluster.spec.is_member()) {
             bail!(
                 "Tombolo was uninstalled here without leaving. Install it again and then leave; or \
                  run `tombolo revoke` on the broker and `tombolo scrub` on each node"
@@ -70,7 +70,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     if has_release {
         uninstall(&client, &release).await?;
         say(&format!(
-            "{who} has left, and Tombolo is uninstalled. Its CRDs stay, and so does its credential, with which it can join again. `tombolo revoke` on the broker ends that."
+            "{who} has left, and Tombolo is uninstalled. Its CRDs and its credential stay, so it can join again unless it is revoked."
         ));
     } else {
         say(&format!(

@@ -13,11 +13,14 @@ mod invite;
 mod join;
 mod leave;
 mod members;
+mod membership;
+mod new_file;
 mod output;
 mod peer;
 #[cfg(all(test, target_os = "linux"))]
 mod reference;
 mod revoke;
+mod rollout;
 #[cfg(target_os = "linux")]
 mod run;
 #[cfg(target_os = "linux")]
@@ -119,7 +122,7 @@ async fn main() -> ExitCode {
         .bin_name(if is_plugin { "kubectl tombolo" } else { "tombolo" })
         .get_matches();
     let Cli { target, verb } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    perform(verb, &target).await.unwrap_or_else(|error| {
+    perform(verb, &target.pinned()).await.unwrap_or_else(|error| {
         terminal::say(&format!("error: {}", api::describe(&error)));
         ExitCode::FAILURE
     })

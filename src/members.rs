@@ -32,14 +32,7 @@ pub async fn find(target: &Target, named: &[String]) -> Result<Vec<Member>> {
         } else {
             target.connect_unattended().await?
         };
-        let cluster = installation::cluster(&client)
-            .await?
-            .map(|cluster| cluster.spec)
-            .filter(|spec| !spec.member.is_empty() && !spec.leaving);
-        let set = match &cluster {
-            Some(cluster) => Some(cluster.cluster_set.clone()),
-            None => Broker::find(&client).await.ok().map(|broker| broker.cluster_set),
-        };
+        let (set, cluster) = standing(&client).await?;
         anyhow::Ok((
             set,
             cluster.map(|cluster| Member { context: context.clone(), client, cluster }),
@@ -74,4 +67,13 @@ pub async fn find(target: &Target, named: &[String]) -> Result<Vec<Member>> {
     });
     members.first().context("none of the kubeconfig's contexts leads to a member: run `tombolo join`, or give another --kubeconfig")?;
     Ok(members)
+}
+
+/// The set that a cluster is a member or the broker of, and what it is as a member.
+pub async fn standing(client: &Client) -> Result<(Option<String>, Option<LocalClusterSpec>)> {
+    let cluster = installation::cluster(client).await?.map(|cluster| cluster.spec);
+    Ok(match cluster.filter(LocalClusterSpec::is_member) {
+        Some(cluster) => (Some(cluster.cluster_set.clone()), Some(cluster)),
+        None => (Broker::if_readable(client).await?.map(|broker| broker.cluster_set), None),
+    })
 }

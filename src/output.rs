@@ -37,6 +37,10 @@ pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 
 impl Output {
+    pub fn is_text(&self) -> bool {
+        self.format == Format::Text
+    }
+
     pub fn print(
         &self,
         result: &impl Serialize,

@@ -19,6 +19,7 @@ use tombolo_daemon::api::{self, bounded};
 
 use crate::{
     installation::{self, Snapshot},
+    rollout,
     target::Target,
     terminal::{Consent, say},
 };
@@ -74,6 +75,14 @@ pub async fn run(verb: Verb, target: &Target) -> Result<()> {
     }
     choose(&client, &names, mode).await?;
     until_heeded(&client, &names, mode).await?;
+    if mode == PeerMode::Route
+        && snapshot
+            .peers
+            .iter()
+            .any(|peer| names.contains(&peer.name_any()) && peer.spec.mode == PeerMode::Block)
+    {
+        rollout::for_tunnels(&client).await?;
+    }
     say(&match mode {
         PeerMode::Route => format!("Tombolo carries this cluster's traffic to {whom}."),
         PeerMode::Standby => {

@@ -39,7 +39,11 @@ fn row(argument: &Arg) -> String {
             argument.get_possible_values().iter().map(|choice| choice.get_name().to_owned()),
         );
         let defaults = Vec::from_iter(
-            argument.get_default_values().iter().map(|value| value.display().to_string()),
+            argument
+                .get_default_values()
+                .iter()
+                .filter(|value| !value.is_empty())
+                .map(|value| value.display().to_string()),
         );
         for (what, values) in [("One of", choices), ("Default", defaults)] {
             if !values.is_empty() {
@@ -73,7 +77,15 @@ fn the_reference_is_current() {
 #[test]
 fn every_released_verb_and_flag_is_still_there() {
     let lines = verbs("tombolo".into(), &Cli::command()).into_iter().flat_map(|(name, verb)| {
-        let flags = Vec::from_iter(verb.get_arguments().flat_map(spellings));
+        let flags = verb.get_arguments().flat_map(|argument| {
+            let choices = argument.get_possible_values();
+            let choices = choices.iter().map(|choice| {
+                format!("{}={}", argument.get_long().unwrap_or("VALUE"), choice.get_name())
+            });
+            [spellings(argument), choices.collect()].concat()
+        });
+        let aliases = verb.get_all_aliases().map(|alias| format!("as {alias}"));
+        let flags = Vec::from_iter(flags.chain(aliases));
         [name.clone()]
             .into_iter()
             .chain(flags.into_iter().map(move |flag| format!("{name} {flag}")))
@@ -89,5 +101,22 @@ fn every_released_verb_and_flag_is_still_there() {
         let gone =
             Vec::from_iter(released.lines().filter(|line| !now.iter().any(|kept| kept == line)));
         assert!(gone.is_empty(), "{gone:?}");
+    }
+}
+
+#[test]
+fn the_commands_of_other_releases_can_still_start_their_trials() {
+    for words in ["tombolo run inspect", "tombolo run echo --name=east/worker"] {
+        Cli::command().try_get_matches_from(words.split(' ')).unwrap();
+    }
+}
+
+#[test]
+fn both_charts_have_the_commands_version() {
+    for chart in ["tombolo", "tombolo-broker"] {
+        let file = format!("{}/deploy/charts/{chart}/Chart.yaml", env!("CARGO_MANIFEST_DIR"));
+        let chart: serde_json::Value =
+            serde_saphyr::from_str(&fs::read_to_string(file).unwrap()).unwrap();
+        assert_eq!([&chart["version"], &chart["appVersion"]], [tombolo_api::VERSION; 2]);
     }
 }

@@ -1,6 +1,5 @@
 //! `tombolo revoke`: ends a membership.
 
-use crate::invite::membership::is_declared;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::{
     core::v1::Namespace,
@@ -21,7 +20,7 @@ use tombolo_daemon::{
 
 use crate::{
     broker::{self, Broker},
-    invite::membership::take_stock,
+    membership::{is_declared, take_stock},
     target::Target,
     terminal::{Consent, say},
 };
@@ -99,6 +98,5 @@ async fn keepers(client: &Client, name: &str) -> Result<Vec<Advertisement>> {
 }
 
 async fn delete<K: Object>(client: &Client, name: &str) -> Result<()> {
-    bounded(Api::<K>::all(client.clone()).delete_opt(name, &DeleteParams::default())).await?;
-    Ok(())
+    api::delete::<K>(client, None, name, &DeleteParams::default()).await
 }

@@ -129,6 +129,6 @@ fn in_both_families(address: SocketAddr) -> SocketAddr {
 async fn until_shutdown(work: impl Future<Output = Result<()>>) -> Result<()> {
     tokio::select! {
         ended = work => ended,
-        stopped = shutdown() => Ok(stopped?),
+        () = shutdown()? => Ok(()),
     }
 }

@@ -22,6 +22,15 @@ pub struct Target {
 }
 
 impl Target {
+    /// Keeps Helm, and every later request, on the context that is current now.
+    pub fn pinned(self) -> Self {
+        let current = || {
+            let Kubeconfig { current_context, contexts, .. } = self.read().ok()?;
+            current_context.filter(|name| contexts.iter().any(|context| context.name == *name))
+        };
+        Self { context: self.context.clone().or_else(current), ..self }
+    }
+
     /// Falls back to the pod's own account, as kubectl does.
     pub async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
@@ -77,13 +86,13 @@ impl Target {
 
     /// A client whose API server has answered.
     pub async fn connect(&self) -> Result<Client> {
-        let config = self.config().await?;
+        let config = self.command_config().await?;
         Self::greet(config.cluster_url.to_string(), Client::try_from(config)).await
     }
 
     /// For a context that the user has not named: its credential plugin may neither ask nor keep us waiting.
     pub async fn connect_unattended(&self) -> Result<Client> {
-        let mut config = self.config().await?;
+        let mut config = self.command_config().await?;
         config
             .auth_info
             .exec
@@ -100,6 +109,13 @@ impl Target {
             .await
             .context("its credential plugin is still waiting: name the context, or log in first")?;
         Self::greet(url, made?).await
+    }
+
+    /// Unlike a daemon's watch, no request of a command is silent for long.
+    async fn command_config(&self) -> Result<Config> {
+        let mut config = self.config().await?;
+        config.read_timeout = Some(Duration::from_secs(120));
+        Ok(config)
     }
 
     async fn greet(url: String, client: kube::Result<Client>) -> Result<Client> {

@@ -30,7 +30,7 @@ impl Consent {
         if !io::stdin().is_terminal() {
             bail!("{consequence} Give --yes to go ahead");
         }
-        eprint!("{} Go ahead? [y/N] ", text::printable(consequence));
+        write!(io::stderr(), "{} Go ahead? [y/N] ", text::printable(consequence))?;
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
         ensure!(
@@ -50,8 +50,9 @@ impl Progress {
     }
 }
 
+/// A reader that has gone must not stop the command before it has cleaned up.
 pub fn say(message: &str) {
-    message.lines().for_each(|line| eprintln!("{}", text::printable(line)));
+    message.lines().for_each(|line| drop(writeln!(io::stderr(), "{}", text::printable(line))));
 }
 
 /// For work of a few seconds, which only someone who is watching needs to be told of.

@@ -10,8 +10,7 @@ use tombolo_api::settings::Settings;
 use crate::{
     broker,
     helm::Release,
-    installation,
-    join::wait,
+    installation, rollout,
     target::Target,
     terminal::{self, say},
     values::Values,
@@ -60,11 +59,18 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     } else {
         prepare(broker.as_mut(), member.as_mut(), &args.values)?;
     }
-    for (name, release) in [("broker", &broker), ("member", &member)] {
+    for (name, release) in [("broker", &mut broker), ("member", &mut member)] {
         let Some(release) = release else { continue };
         let before = release.version()?;
         if args.rollback { release.roll_back() } else { release.install() }?;
-        say(&format!("The {name}'s chart and CRDs went from {before} to {}.", release.version()?));
+        let after = release.version()?;
+        say(&match (before == after, args.rollback) {
+            (false, _) => format!("The {name}'s chart and CRDs went from {before} to {after}."),
+            (true, false) => format!("The {name} stays at {after}, with its values applied."),
+            (true, true) => format!(
+                "The {name} stays at {after}, and has the values from before its last upgrade."
+            ),
+        });
     }
     if member.is_some() {
         let cure = if args.rollback {
@@ -99,15 +105,13 @@ fn prepare(
 
 async fn settle(client: &Client, timeout: Duration) -> Result<()> {
     let map = installation::settings_map(client).await?.unwrap_or_default();
-    wait::until_ready(
+    rollout::until_ready(
         client,
         &Settings::from_config_map(&map).map_err(|error| anyhow!(error))?,
         timeout,
     )
     .await?;
-    for warning in wait::for_tunnels(client).await? {
-        say(&format!("warning: {warning}"));
-    }
+    rollout::for_tunnels(client).await?;
     say("Its pods are ready. `tombolo version` shows the other members.");
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! The flags by which `join` and `upgrade` give values to a chart.
 
 use std::path::PathBuf;
-use tombolo_api::VERSION;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
-use tombolo_api::{settings::Settings, text};
+use tombolo_api::{VERSION, settings::Settings, text};
 
 use crate::{helm::Release, terminal};
 

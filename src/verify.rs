@@ -11,7 +11,7 @@ use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use tombolo_daemon::shutdown;
+use tombolo_daemon::{api, shutdown};
 
 use self::{matrix::Case, stage::Stage};
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
     members::{self, Member},
     output::Output,
     target::Target,
-    terminal::{self, say},
+    terminal::{self, Progress, say},
 };
 
 #[derive(clap::Args)]
@@ -44,11 +44,36 @@ pub struct Args {
 }
 
 const RETRY: Duration = Duration::from_millis(500);
+const COREDNS_PATIENCE: Duration = Duration::from_secs(150);
 
 pub async fn run(args: Args, target: &Target) -> Result<ExitCode> {
-    // Without it, another context would choose the set.
+    // From now on the file must not show an earlier run's result, however this one ends.
+    args.write_junit(&[Case::of_error("it did not finish".into())])?;
+    let cases = match verify(&args, target).await {
+        Ok(cases) => cases,
+        Err(error) => {
+            return args.write_junit(&[Case::of_error(api::describe(&error))]).and(Err(error));
+        }
+    };
+    let has_passed = cases.iter().all(|case| case.failure.is_none());
+    args.write_junit(&cases)?;
+    args.output.print(&json!({ "passed": has_passed, "cases": cases }), || matrix::text(&cases))?;
+    Ok(if has_passed { ExitCode::SUCCESS } else { exit::FAULT.into() })
+}
+
+impl Args {
+    fn write_junit(&self, cases: &[Case]) -> Result<()> {
+        let Some(path) = &self.junit else { return Ok(()) };
+        fs::write(path, junit::render(cases)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+async fn verify(args: &Args, target: &Target) -> Result<Vec<Case>> {
+    // Otherwise another context would choose the set, and get pods that nobody asked for.
     if args.clusters.is_empty() {
-        target.connect().await?;
+        let (set, _) = members::standing(&target.connect().await?).await?;
+        set.context("this cluster is neither a member nor a broker: choose one with --context, or name the clusters")?;
     }
     let members = members::find(target, &args.clusters).await?;
     let is_missing = |name: &&String| {
@@ -62,39 +87,21 @@ pub async fn run(args: Args, target: &Target) -> Result<ExitCode> {
         "it takes two members, and there is only {}: add a context for another",
         members[0].context
     );
-    let write_junit = |cases: &[Case]| {
-        args.junit.iter().try_for_each(|path| {
-            fs::write(path, junit::render(cases)?)
-                .with_context(|| format!("cannot write {}", path.display()))
-        })
-    };
-    if let Some(path) = &args.junit {
-        fs::OpenOptions::new()
-            .append(true)
-            .create(true)
-            .open(path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-
     let namespace = format!("tombolo-verify-{:x}", Timestamp::now().as_millisecond());
     let outcome = tokio::select! {
-        outcome = try_all(&members, &namespace, &args) => outcome,
-        _ = shutdown() => Err(anyhow::anyhow!("interrupted")),
+        () = shutdown()? => Err(anyhow::anyhow!("interrupted")),
+        outcome = try_all(&members, &namespace, args) => outcome,
     };
     say(&format!("Deleting the namespace {namespace}"));
     join_all(members.iter().map(|member| stage::clear(member, &namespace))).await;
-
-    let cases = outcome?;
-    let has_passed = cases.iter().all(|case| case.failure.is_none());
-    write_junit(&cases)?;
-    args.output.print(&json!({ "passed": has_passed, "cases": cases }), || matrix::text(&cases))?;
-    Ok(if has_passed { ExitCode::SUCCESS } else { exit::FAULT.into() })
+    outcome
 }
 
 async fn try_all(members: &[Member], namespace: &str, args: &Args) -> Result<Vec<Case>> {
     say(&format!("Starting pods in the namespace {namespace}"));
     let mut stages =
         try_join_all(members.iter().map(|member| Stage::set(member, namespace))).await?;
+    until_names_resolve(&mut stages, members).await?;
     // A new pod may have brought a new range, which the others learn a moment later.
     let deadline = Instant::now() + args.timeout;
     while !matrix::all_are_routed(&stages) && Instant::now() < deadline {
@@ -140,6 +147,19 @@ async fn try_all(members: &[Member], namespace: &str, args: &Args) -> Result<Vec
         cases.push(case);
     }
     Ok(cases)
+}
+
+/// Soon after a join CoreDNS has yet to load its block, and names would fail for no fault of the set's.
+async fn until_names_resolve(stages: &mut [Stage], members: &[Member]) -> Result<()> {
+    let (deadline, mut progress) = (Instant::now() + COREDNS_PATIENCE, Progress::default());
+    for (stage, member) in stages.iter_mut().zip(members) {
+        while let Some(why) = stage.awaited_dns().filter(|_| Instant::now() < deadline) {
+            progress.show(&format!("{}: {why}", stage.member));
+            sleep(RETRY).await;
+            stage.snapshot = Snapshot::of_member(&member.client).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn attempt(stage: &Stage, pod: &str, mut cases: Vec<&mut Case>) {

@@ -59,9 +59,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
 impl Versions {
     async fn ask(&mut self, target: &Target) -> Result<()> {
         let client = target.connect().await?;
-        if let Some(own) = installation::cluster(&client)
-            .await?
-            .filter(|own| !own.spec.member.is_empty() && !own.spec.leaving)
+        if let Some(own) = installation::cluster(&client).await?.filter(|own| own.spec.is_member())
         {
             let peers = installation::list::<PeerCluster>(&client, "").await?;
             self.members.extend(peers.into_iter().map(|peer| (peer.name_any(), peer.spec.version)));
@@ -69,7 +67,7 @@ impl Versions {
             self.broker = Some(own.spec.broker_version);
         }
         // Where this API server is the broker, it knows better than a member does.
-        if let Ok(broker) = Broker::find(&client).await {
+        if let Some(broker) = Broker::if_readable(&client).await? {
             self.broker = Some(broker.version);
             let genuine = broker::advertisements(&client)
                 .await?

@@ -44,7 +44,7 @@ fn change(old: Option<&Tunnel>, new: &Tunnel) -> Option<(&'static str, String)> 
     };
     Some(match new.state {
         Down | OneWay if old.state == Up && old.draining => {
-            ("Down", "the remote gateway drained, and then stopped".into())
+            ("Stopped", "the remote gateway drained, and then stopped".into())
         }
         Down if old.state != Down => ("Down", "no packet came from the other end".into()),
         OneWay if old.state == Up => {
@@ -109,7 +109,7 @@ mod tests {
             (
                 json!({ "draining": true }),
                 json!({ "state": "Down" }),
-                "Down: the remote gateway drained, and then stopped",
+                "Stopped: the remote gateway drained, and then stopped",
             ),
             (
                 json!({}),

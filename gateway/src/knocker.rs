@@ -57,7 +57,9 @@ async fn knock(
             Ok(visit) = socket.receive(&mut buffer) => {
                 let Some(knock) = Knock::decode(&buffer[..visit.length]) else { continue };
                 match lock(&pathfinder).handle_knock(knock, visit.from, Instant::now()) {
-                    Some(Reaction::Answer(answer)) => socket.send(&answer.encode(), visit.from, Some(visit.to)),
+                    Some(Reaction::Answer(answer)) => {
+                        socket.send(&answer.encode(), visit.from, Some(visit.to));
+                    }
                     Some(Reaction::Steer) => wakeup.notify_one(),
                     None => {}
                 }

@@ -11,7 +11,7 @@ mod report;
 mod wireguard;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     pin::pin,
     sync::{Arc, Mutex},
@@ -39,7 +39,7 @@ use wireguard_control::Backend;
 use self::{
     keys::Keys,
     knocker::Knocker,
-    meter::Meter,
+    meter::{Meter, Traffic},
     pathfinder::{Own, Pathfinder, Sighting},
     prober::{Findings, Prober},
     report::{StatusWriter, Tunnels},
@@ -56,6 +56,7 @@ struct Gateway {
     /// As last applied.
     facts: LaneFacts,
     meter: Arc<Meter>,
+    traffic: BTreeMap<IpAddr, Traffic>,
     status: StatusWriter,
     is_stopping: bool,
     /// Without another gateway to take its traffic, draining is no use.
@@ -87,20 +88,22 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
         knocker: None,
         facts: LaneFacts::default(),
         meter: Arc::default(),
+        traffic: BTreeMap::new(),
         status: StatusWriter::start(&daemon),
         is_stopping: false,
         has_sibling: false,
         state: daemon.state.clone(),
         wakeup: wakeup.clone(),
     };
-    let (started, mut shutdown) = (Instant::now(), pin!(shutdown()));
+    let (started, mut shutdown) = (Instant::now(), pin!(shutdown()?));
     loop {
         let outcome = match watch.assignment() {
             Assignment::Wait => Ok(watch.waiting()),
             Assignment::Serve(inputs) => gateway.serve(&inputs).await,
             Assignment::Leave => gateway.leave().await,
         };
-        let verdict = outcome.unwrap_or_else(|error| Verdict::bad("Failed", format!("{error:#}")));
+        let verdict =
+            outcome.unwrap_or_else(|error| Verdict::bad(reason::FAILED, format!("{error:#}")));
         let findings = gateway.findings();
         if gateway.is_stopping && findings.may_go(gateway.has_sibling) {
             return Ok(());
@@ -125,7 +128,7 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
             () = drift.suspected(&mut gateway.host) => {}
             () = sleep(RETRY), if !settled || may_move => {}
             () = gateway.status.counters_due() => {}
-            asked = &mut shutdown, if !gateway.is_stopping => gateway.is_stopping = asked.map(|()| true)?,
+            () = &mut shutdown, if !gateway.is_stopping => gateway.is_stopping = true,
         }
     }
 }
@@ -194,7 +197,7 @@ impl Gateway {
         applied?;
         let state = match own {
             None => reason::SPARE,
-            Some(_) if is_leaving || next_generation.is_some() => "Draining",
+            Some(_) if is_leaving || next_generation.is_some() => reason::DRAINING,
             Some(_) if findings.is_isolated => reason::ISOLATED,
             Some(_) => reason::READY,
         };
@@ -249,7 +252,10 @@ impl Gateway {
 
     /// Reads the tunnels' counters, and keeps the endpoints that work for the next start.
     async fn tunnels(&mut self) -> Tunnels {
-        let traffic = self.meter.traffic().await.unwrap_or_default();
+        // A counter that fell to 0 and came back would read as a burst.
+        if let Ok(traffic) = self.meter.traffic().await {
+            self.traffic = traffic;
+        }
         let pathfinder = &mut *lock(&self.pathfinder);
         if let Some(proven) = pathfinder.learn() {
             self.state.remember(ENDPOINTS_FILE, proven);
@@ -269,7 +275,7 @@ impl Gateway {
                 .iter()
                 .map(|lane| (lane.transit, pathfinder.silent_candidates(lane.transit)))
                 .collect(),
-            traffic,
+            traffic: self.traffic.clone(),
         }
     }
 }

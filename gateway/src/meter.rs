@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::Result;
 use tombolo_plan::{
     gateway::{Lane, RECEIVED_SET, SENT_SETS},
-    host::{Owner, mac},
+    host::{Owner, mac_text},
     next_hop,
 };
 use wireguard_control::Backend;
@@ -61,7 +61,7 @@ impl Meter {
         }
         let by_mac = tombolo_host::counters(Owner::Gateway, RECEIVED_SET).await?;
         let received = |lane: &Lane| {
-            let mac = mac(lane.transit).map(|byte| format!("{byte:02x}")).join(":");
+            let mac = mac_text(lane.transit);
             (lane.transit, by_mac.get(&mac).copied().unwrap_or(0))
         };
         Ok(self.lanes.iter().map(received).collect())

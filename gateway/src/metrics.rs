@@ -3,7 +3,7 @@
 use tombolo_api::local::{PathChange, Tunnel, TunnelState};
 use tombolo_daemon::metrics::{Counters, Gauges};
 
-const LANE: &[&str] = &["member", "slot"];
+const LANE: &[&str] = &["member", "remote_slot"];
 
 static UP: Gauges = Gauges::new("tunnel_up", "Whether probes pass both ways.", LANE);
 static RELAYED: Gauges =

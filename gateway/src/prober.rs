@@ -183,12 +183,12 @@ async fn probe(shared: Arc<Shared>) {
         let mut due = pin!(sleep(if is_behind { Duration::ZERO } else { pause }));
         loop {
             tokio::select! {
-              () = &mut due => break,
-              Ok(arrival) = shared.socket.receive(&mut buffer) => {
-                 // What came before it must not undo it.
-                 shared.empty_tray();
-                 shared.receive(&buffer[..arrival.length], &arrival);
-              }
+                () = &mut due => break,
+                Ok(arrival) = shared.socket.receive(&mut buffer) => {
+                    // What came before it must not undo it.
+                    shared.empty_tray();
+                    shared.receive(&buffer[..arrival.length], &arrival);
+                }
             }
         }
     }

@@ -40,7 +40,9 @@ impl WireGuard {
                 tracing::info!(
                     "the kernel has no WireGuard: starting the embedded engine on {name}"
                 );
-                let engine = Engine::start(name).with_context(|| format!("cannot start {name} on /dev/net/tun (loading the kernel's wireguard module would avoid it)"))?;
+                let cure = "loading the kernel's wireguard module would avoid it";
+                let engine = Engine::start(name)
+                    .with_context(|| format!("cannot start {name} on /dev/net/tun ({cure})"))?;
                 self.engines.insert(name.to_owned(), engine);
             }
         }
@@ -51,10 +53,7 @@ impl WireGuard {
     pub async fn endpoints(&self, lanes: &[Lane]) -> ByLane {
         let mut endpoints = ByLane::new();
         for (name, lanes) in by_device(lanes) {
-            // Asked for a device that it lacks, wireguard-control would start wireguard-go.
-            let is_gone =
-                !self.engines.is_empty() && !self.engines.get(name).is_some_and(Engine::is_running);
-            if !is_gone && let Ok(device) = on(name, self.backend(), Device::get).await {
+            if let Ok(device) = on(name, self.backend(), Device::get).await {
                 let peers = by_key(&device);
                 endpoints.extend(lanes.iter().filter_map(|lane| {
                     Some((lane.transit, peers.get(&lane.public_key)?.config.endpoint?))
@@ -78,6 +77,7 @@ impl WireGuard {
             let Some(slot) = lanes.first().map(|lane| lane.slot) else { continue };
             let (Some(key), port) = (keys.private(slot), network.lane_port(slot)) else { continue };
             let configured = async {
+                // This fails for a device that is missing, for which `apply` would start wireguard-go.
                 let device = on(name, self.backend(), Device::get).await?;
                 match changes(&device, key, port, &lanes, facts, moved) {
                     Some(update) => {

@@ -52,7 +52,8 @@ pub async fn run(daemon: NodeDaemon) -> Result<()> {
             Assignment::Serve(inputs) => agent.serve(&inputs).await,
             Assignment::Leave => agent.leave().await.map(|()| Verdict::good(reason::LEFT, "")),
         };
-        let verdict = outcome.unwrap_or_else(|error| Verdict::bad("Failed", format!("{error:#}")));
+        let verdict =
+            outcome.unwrap_or_else(|error| Verdict::bad(reason::FAILED, format!("{error:#}")));
         daemon.readiness.set(&verdict);
         if verdict.reason != reason::PENDING {
             reporter.report(verdict);
@@ -85,7 +86,7 @@ impl Agent {
         } else if !self.gateway_share_is_clean {
             self.clean_gateway_share().await?;
         }
-        Ok(Verdict::good("Ready", ""))
+        Ok(Verdict::good(reason::READY, ""))
     }
 
     async fn leave(&mut self) -> Result<()> {

@@ -33,11 +33,8 @@ impl Memory {
     pub async fn read(member: &Target, broker: &Client) -> Result<Self> {
         let context = member.context.as_deref().unwrap_or_default();
         let snapshot = Snapshot::take(&member.connect().await.context("--recover-from")?).await?;
-        let Snapshot { cluster, peers, .. } = snapshot
-            .filter(|snapshot| {
-                !snapshot.cluster.spec.member.is_empty() && !snapshot.cluster.spec.leaving
-            })
-            .with_context(|| {
+        let Snapshot { cluster, peers, .. } =
+            snapshot.filter(|snapshot| snapshot.cluster.spec.is_member()).with_context(|| {
                 format!(
                     "{context} is not a member of a set: give --recover-from a member's context"
                 )
@@ -60,8 +57,10 @@ impl Memory {
             bounded(Api::<Membership>::all(broker.clone()).list(&ListParams::default())).await,
         )?;
         let present = present.map(|list| list.items).unwrap_or_default();
+        // Uninstalling a broker leaves its Memberships, and nothing that names their set.
+        let serves = Broker::look_for(broker).await?.map(|broker| broker.cluster_set);
         ensure!(
-            present.is_empty() || Broker::find(broker).await?.cluster_set == own.cluster_set,
+            present.is_empty() || serves.is_none_or(|set| set == own.cluster_set),
             "this broker serves another set than {context}'s. Check --context; or, if the broker was \
              set up anew, revoke the members that were invited since: {}",
             text::short_list(&Vec::from_iter(present.iter().map(ResourceExt::name_any)))

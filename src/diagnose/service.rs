@@ -12,12 +12,12 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use tombolo_api::{
     condition::{self, JOINED, READY, SERVICE_DISCOVERY, SERVICES_ACCEPTED},
-    local::Conditions,
+    local::{Conditions, PeerMode},
     mcs::ZONE,
-    names::MANAGED_LABEL,
+    names::is_managed,
     text::short_list,
 };
-use tombolo_services::is_foreign;
+use tombolo_services::{endpoints, is_foreign};
 
 pub use self::chain::Chain;
 use self::chain::{KARMADA_PREFIX, cluster_ips};
@@ -70,7 +70,7 @@ pub fn follow(case: Case, chain: &Chain, log: &mut Log) {
     }
     let ready: BTreeSet<IpAddr> = chain.slices.iter().flat_map(ready_addresses).collect();
     ready.iter().for_each(|_| log.tried(Check::Endpoints, "ready endpoint"));
-    let is_ours = service.labels().contains_key(MANAGED_LABEL);
+    let is_ours = is_managed(service);
     if is_ours {
         let ips = BTreeSet::from_iter(cluster_ips(service));
         dns::check_name(
@@ -120,8 +120,10 @@ fn explain_absence(case: Case, chain: &Chain, log: &mut Log) {
                 .fault(finding::member(&facts.snapshot.cluster.spec.member), &link.message),
         );
     }
+    let blocked = facts.snapshot.peers.iter().filter(|peer| peer.spec.mode == PeerMode::Block);
+    let blocked = Vec::from_iter(blocked.map(ResourceExt::name_any));
     let message = match &chain.import {
-        Some(import) if import.labels().contains_key(MANAGED_LABEL) => {
+        Some(import) if is_managed(import) => {
             let ready = import
                 .status
                 .as_ref()
@@ -145,6 +147,10 @@ fn explain_absence(case: Case, chain: &Chain, log: &mut Log) {
         {
             Some(discovery) => discovery.message.clone(),
             None if log.has_fault(Check::Export) => return,
+            None if !blocked.is_empty() => format!(
+                "{name} in the namespace {namespace} is exported by no member that this cluster hears, and {} is blocked here. Run `tombolo peer route` for the one that exports it, or else `tombolo export service {name} -n {namespace}` where the Service is",
+                short_list(&blocked)
+            ),
             None => {
                 let place = if chain.original.is_some() { "Here, or in another" } else { "In the" };
                 format!(
@@ -229,7 +235,7 @@ fn check_connections(
     endpoints
         .into_iter()
         .for_each(|(address, target)| address::reach(case, address, Some(target), log));
-    let is_explained = [Check::Route, Check::Tunnels, Check::Connection]
+    let is_explained = [Check::Members, Check::Route, Check::Tunnels, Check::Connection]
         .into_iter()
         .any(|check| log.has_fault(check));
     for to in cluster_ips(service)
@@ -239,7 +245,7 @@ fn check_connections(
         if let Some(why) = address::connect(case, to, log).filter(|_| !is_explained) {
             let node = case.facts.controllers.first().map_or("", |controller| &controller.node);
             let message = format!(
-                "the endpoints answer, but the Service at {to} does not ({}): see kube-proxy on {node}, and the Service's internalTrafficPolicy",
+                "the endpoints answer, but the Service at {to} does not ({}): see kube-proxy on {node}, and the Service's internalTrafficPolicy. For a Service that is seconds old, run this again",
                 why.to_lowercase()
             );
             log.add(Check::Connection.fault(object(service), message));
@@ -248,12 +254,7 @@ fn check_connections(
 }
 
 fn ready_addresses(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
-    let ready = slice
-        .endpoints
-        .iter()
-        .flatten()
-        .filter(|endpoint| endpoint.conditions.as_ref().and_then(|c| c.ready) != Some(false));
-    ready.filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
+    endpoints::ready(slice).filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
 }
 
 fn object(service: &Service) -> String {

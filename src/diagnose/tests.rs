@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
+use tombolo_api::condition::reason::{BROKER_UNREACHABLE, REJECTED};
 use tombolo_inspect::{Outcome, Trial};
 
 use super::{
@@ -114,4 +115,22 @@ async fn only_a_slice_from_an_aliased_member_points_into_its_range() {
     assert!(
         from("imported-west-web").await.findings[0].message.contains("that pod is 248.2.0.9 here")
     );
+}
+
+#[test]
+fn a_refused_cluster_is_called_revoked_only_while_no_tunnel_works() {
+    let blames_revocation = |reason: &str, other_tunnel: &str| {
+        let mut snapshot = facts().snapshot;
+        let joined = json!({ "type": "Joined", "status": "False", "reason": reason, "message": "", "lastTransitionTime": "1970-01-01T00:00:00Z" });
+        snapshot.cluster.status = from_value(json!({ "conditions": [joined] })).unwrap();
+        let tunnel = |member, state| json!({ "member": member, "slot": 0, "node": "west-1", "state": state, "mtu": 1420 });
+        snapshot.gateways[0].status.as_mut().unwrap().tunnels =
+            from_value(json!([tunnel("west", "Down"), tunnel("north", other_tunnel)])).unwrap();
+        crate::status::findings::findings(&snapshot)
+            .iter()
+            .any(|finding| finding.message.contains("revoked"))
+    };
+    assert!(blames_revocation(REJECTED, "Down"));
+    assert!(!blames_revocation(REJECTED, "Up"));
+    assert!(!blames_revocation(BROKER_UNREACHABLE, "Down"));
 }

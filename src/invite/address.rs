@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
+use pem::{EncodeConfig, LineEnding, Pem};
 use tombolo_api::names::BROKER;
 use tombolo_controller::survey;
 use tombolo_daemon::api::bounded;
@@ -52,6 +53,6 @@ impl Address {
 }
 
 fn to_pem(der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    let unix = EncodeConfig::new().set_line_ending(LineEnding::LF);
+    pem::encode_config(&Pem::new("CERTIFICATE", der), unix)
 }

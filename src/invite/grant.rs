@@ -19,7 +19,7 @@ use tombolo_api::{
 use tombolo_daemon::api::{apply, bounded, found};
 use tombolo_plan::allocation::Pools;
 
-use super::membership;
+use crate::membership;
 
 const ACCOUNT_PREFIX: &str = "member-";
 

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, api::ListParams};
-use tombolo_api::local::LocalGateway;
 use tombolo_api::{
-    condition::reason, invitation::Invitation, names::GATEWAY_LABEL, settings::Settings, text,
+    condition::reason, invitation::Invitation, local::LocalGateway, names::GATEWAY_LABEL,
+    settings::Settings, text,
 };
 use tombolo_controller::{
     broker::{Credential, Session, check_expiry},
@@ -14,9 +14,8 @@ use tombolo_controller::{
     pod_network::PodNetwork,
     survey::{self, Survey},
 };
-use tombolo_plan::admission::Member;
 use tombolo_plan::{
-    admission::{self, Local},
+    admission::{self, Local, Member},
     choice::Label,
 };
 

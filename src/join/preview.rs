@@ -32,7 +32,7 @@ pub struct Preview {
     transit_ranges: Vec<Range>,
     alias_ranges: Vec<Range>,
     /// Who will see whom under an alias. Nothing, if the broker was not asked.
-    aliases: Option<Vec<String>>,
+    alias_notes: Option<Vec<String>>,
     gateways: Vec<Gateway>,
     openings: Vec<Opening>,
 }
@@ -44,12 +44,14 @@ struct Gateway {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Opening {
-    source: String,
+    /// Addresses and names, or `every node`, or `later gateways`.
+    sources: Vec<String>,
     destination: String,
     protocol: &'static str,
-    /// One, or the first and the last with a dash between.
-    port: String,
+    port: u16,
+    end_port: u16,
     purpose: String,
 }
 
@@ -86,7 +88,10 @@ impl Preview {
             service_ranges: local.service_ranges.clone(),
             transit_ranges: local.transit_ranges.clone(),
             alias_ranges: local.alias_ranges.clone(),
-            aliases: checked.others.as_ref().map(|others| admission::aliases_needed(local, others)),
+            alias_notes: checked
+                .others
+                .as_ref()
+                .map(|others| admission::aliases_needed(local, others)),
             gateways: gateways
                 .into_iter()
                 .map(|(slot, node)| Gateway { node: node.name.clone(), slot })
@@ -109,24 +114,26 @@ impl Preview {
             ("Transit", or(list(&self.transit_ranges), "unknown")),
             (
                 "Aliases",
-                self.aliases
+                self.alias_notes
                     .as_ref()
                     .map_or("unknown".into(), |aliases| or(aliases.join("; "), "none are needed")),
             ),
             ("Gateways", or(list(gateways), "none")),
         ];
         let facts = String::from_iter(facts.map(|(name, value)| format!("{name:<10}{value}\n")));
-        let row = |Opening { source, destination, protocol, port, purpose }: &Opening| {
-            (
-                Style::new(),
-                [
-                    source.clone(),
-                    destination.clone(),
-                    format!("{protocol} {port}"),
-                    purpose.clone(),
-                ],
-            )
-        };
+        let row =
+            |Opening { sources, destination, protocol, port, end_port, purpose }: &Opening| {
+                let end = if port == end_port { String::new() } else { format!("-{end_port}") };
+                (
+                    Style::new(),
+                    [
+                        list(sources),
+                        destination.clone(),
+                        format!("{protocol} {port}{end}"),
+                        purpose.clone(),
+                    ],
+                )
+            };
         Ok(facts
             + "\n"
             + &table(&["SOURCE", "DESTINATION", "PORT", "PURPOSE"], self.openings.iter().map(row))?)
@@ -134,12 +141,13 @@ impl Preview {
 }
 
 impl Opening {
-    fn udp(source: &str, destination: &str, port: impl ToString, purpose: String) -> Self {
+    fn udp(source: &str, destination: &str, port: u16, purpose: String) -> Self {
         Self {
-            source: source.into(),
+            sources: vec![source.into()],
             destination: destination.into(),
             protocol: "UDP",
-            port: port.to_string(),
+            port,
+            end_port: port,
             purpose,
         }
     }
@@ -184,10 +192,12 @@ fn between(
     );
     let ours = offered(node, network, remote.slot);
     let rows = |from: &[(String, u16)], to: &[(String, u16)], purpose: String| {
-        let sources = list(BTreeSet::from_iter(from.iter().map(|(host, _)| host)));
-        Vec::from_iter(
-            to.iter().map(|(host, port)| Opening::udp(&sources, host, port, purpose.clone())),
-        )
+        let sources =
+            Vec::from_iter(BTreeSet::from_iter(from.iter().map(|(host, _)| host.clone())));
+        Vec::from_iter(to.iter().map(|(host, port)| Opening {
+            sources: sources.clone(),
+            ..Opening::udp("", host, *port, purpose.clone())
+        }))
     };
     let mut all = rows(&ours, &theirs, format!("{} to {member}/{}", node.name, remote.node));
     all.extend(rows(&theirs, &ours, format!("{member}/{} to {}", remote.node, node.name)));
@@ -197,13 +207,8 @@ fn between(
 fn for_later_members(node: &NodeFacts, network: &Network) -> Vec<Opening> {
     let (firsts, lasts) = (offered(node, network, 0), offered(node, network, SLOTS - 1));
     let row = |((host, first), (_, last)): ((String, u16), (String, u16))| {
-        let ports = if first == last { first.to_string() } else { format!("{first}-{last}") };
-        Opening::udp(
-            "later gateways",
-            &host,
-            ports,
-            format!("those that join later, to {}", node.name),
-        )
+        let purpose = format!("those that join later, to {}", node.name);
+        Opening { end_port: last, ..Opening::udp("later gateways", &host, first, purpose) }
     };
     firsts.into_iter().zip(lasts).map(row).collect()
 }

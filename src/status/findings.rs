@@ -1,7 +1,6 @@
 //! What the daemons' own reports say is wrong, in words. No I/O.
 
 use std::net::SocketAddr;
-use tombolo_api::{condition::MODES_ACCEPTED, local::PeerMode};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -11,11 +10,12 @@ use tombolo_api::{
     broker::Gateway,
     condition::{
         self, ADDRESSES_OFFERED, DNS_CONFIGURED, DNS_RESOLVES, GATEWAYS_ACCEPTED,
-        GATEWAYS_ASSIGNED, JOINED, KEYS_CURRENT, LEFT, ON_BROKER, RANGES_ACCEPTED, READY, ROUTED,
-        SERVICE_DISCOVERY, SERVICES_ACCEPTED, reason,
+        GATEWAYS_ASSIGNED, JOINED, KEYS_CURRENT, LEFT, MODES_ACCEPTED, ON_BROKER, RANGES_ACCEPTED,
+        READY, ROUTED, SERVICE_DISCOVERY, SERVICES_ACCEPTED, reason,
     },
     local::{
-        Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, TransitNode, Tunnel, TunnelState,
+        Conditions, GatewayNode, GatewayNodeStatus, PeerCluster, PeerMode, TransitNode, Tunnel,
+        TunnelState,
     },
     mcs::{CONFLICT, ServiceExport},
     names::{NAMESPACE, PUBLIC_ADDRESS_ANNOTATION},
@@ -228,11 +228,25 @@ fn broken_tunnel(
         Some(TunnelState::Down) => "has gone silent",
         Some(TunnelState::Connecting) | None => "has never been answered",
     };
+    if seems_revoked(snapshot) {
+        let message = format!(
+            "no tunnel to {member} works, as happens once a cluster is revoked: cure the broker's refusal first"
+        );
+        return Some(Check::Tunnels.fault(finding::member(member), message));
+    }
     let is_one_way = tunnel.is_some_and(|tunnel| tunnel.state == TunnelState::OneWay);
     let cure = openings(snapshot, (gateway, slot), member, remote, is_one_way);
     let message =
         format!("the tunnel from {gateway} to {member}/{} {trouble}: {cure}", remote.node);
     Some(Check::Tunnels.fault(tunnel_object(gateway, member, &remote.node), message).passing())
+}
+
+/// The broker refuses it, and no tunnel works: credentials that have only run out stop no traffic.
+fn seems_revoked(snapshot: &Snapshot) -> bool {
+    let joined = condition::find(Conditions::of(&snapshot.cluster.status), JOINED);
+    let reports = snapshot.gateways.iter().flat_map(|gateway| &gateway.status);
+    joined.is_some_and(|joined| joined.reason == reason::REJECTED)
+        && !reports.flat_map(|status| &status.tunnels).any(|tunnel| tunnel.state == TunnelState::Up)
 }
 
 pub fn tunnel_object(gateway: &str, member: &str, node: &str) -> String {

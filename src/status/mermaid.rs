@@ -8,10 +8,10 @@ pub fn draw(report: &Report) -> String {
     let mut lines = vec!["graph LR".to_owned()];
     let id = |member: &str, node: &str| {
         let (at, cluster) =
-            report.clusters.iter().enumerate().find(|(_, cluster)| cluster.name == member)?;
+            report.members.iter().enumerate().find(|(_, cluster)| cluster.name == member)?;
         Some(format!("c{at}g{}", cluster.gateways.iter().position(|gateway| gateway == node)?))
     };
-    for (at, cluster) in report.clusters.iter().enumerate() {
+    for (at, cluster) in report.members.iter().enumerate() {
         lines.push(format!(
             "  subgraph c{at}[{}]",
             label(&format!("{}: {}", cluster.name, short_list(&cluster.pod_ranges)))

@@ -4,14 +4,13 @@ use anyhow::Result;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Serialize;
-use tombolo_api::local::PeerMode;
 use tombolo_api::{
     Alias, Range, Slot,
     broker::{Advertisement, Membership},
     condition::{self, DNS_RESOLVES, JOINED, READY, ROUTED, reason},
-    local::{Conditions, PathChange, Tunnel},
+    local::{Conditions, PathChange, PeerMode, Tunnel},
     mcs::{ServiceExport, ServiceImport},
-    names::MANAGED_LABEL,
+    names::MANAGED_SELECTOR,
     settings::Cable,
 };
 use tombolo_daemon::api::{bounded, found};
@@ -27,7 +26,7 @@ pub struct Report {
     pub cluster_set: String,
     pub cable: Cable,
     /// This one first.
-    pub clusters: Vec<Cluster>,
+    pub members: Vec<Cluster>,
     pub gateways: Vec<Gateway>,
     pub tunnels: Vec<Path>,
     pub nodes: usize,
@@ -101,7 +100,7 @@ pub struct Member {
     pub state: &'static str,
     pub pod_ranges: Vec<Range>,
     pub cable: Option<Cable>,
-    pub gateways: Option<usize>,
+    pub gateways: Vec<String>,
 }
 
 #[derive(Default)]
@@ -116,7 +115,7 @@ impl Services {
     pub async fn read(client: &Client) -> Result<Self> {
         let (exports, imports) =
             (Api::<ServiceExport>::all(client.clone()), Api::<ServiceImport>::all(client.clone()));
-        let (all, ours) = (ListParams::default(), ListParams::default().labels(MANAGED_LABEL));
+        let (all, ours) = (ListParams::default(), ListParams::default().labels(MANAGED_SELECTOR));
         let (exports, imports) =
             tokio::join!(bounded(exports.list(&all)), bounded(imports.list_metadata(&ours)));
         Ok(Self {
@@ -167,7 +166,7 @@ impl Report {
             member: own.member.clone(),
             cluster_set: own.cluster_set.clone(),
             cable: own.network.cable,
-            clusters: clusters(snapshot, is_led, &tunnels),
+            members: clusters(snapshot, is_led, &tunnels),
             gateways: gateways.collect(),
             tunnels,
             nodes: snapshot.nodes.len(),
@@ -213,7 +212,11 @@ pub fn members(memberships: &[Membership], advertisements: &[Advertisement]) -> 
             state: ad.map_or("Invited", |_| "Joined"),
             pod_ranges: ad.map(|ad| ad.pod_ranges.clone()).unwrap_or_default(),
             cable: ad.map(|ad| ad.cable),
-            gateways: ad.map(|ad| ad.gateways.len()),
+            gateways: ad
+                .iter()
+                .flat_map(|ad| &ad.gateways)
+                .map(|gateway| gateway.node.clone())
+                .collect(),
         }
     };
     memberships.iter().map(member).collect()

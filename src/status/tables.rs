@@ -2,7 +2,7 @@
 
 use anstyle::Style;
 use anyhow::Result;
-use tombolo_api::{mcs::ZONE, text::short_list};
+use tombolo_api::{condition::reason, mcs::ZONE, text::short_list};
 
 use super::report::{Change, Member, Names, Path, Report, UNKNOWN};
 use crate::output::{BAD, DOUBTFUL, table};
@@ -43,7 +43,7 @@ pub fn broker(members: &[Member]) -> Result<String> {
             member.state.into(),
             short_list(&member.pod_ranges),
             or_blank(member.cable),
-            or_blank(member.gateways),
+            or_blank(member.cable.map(|_| member.gateways.len())),
         ];
         (Style::new(), cells)
     };
@@ -73,7 +73,7 @@ pub fn history(changes: &[Change]) -> Result<String> {
 }
 
 fn clusters(report: &Report, all: bool) -> Result<String> {
-    let rows = report.clusters.iter().enumerate().map(|(at, cluster)| {
+    let rows = report.members.iter().enumerate().map(|(at, cluster)| {
         let name = if at == 0 {
             format!("{} (this one)", cluster.name).trim_start().into()
         } else {
@@ -160,8 +160,8 @@ fn abridged<const N: usize>(
 
 fn style(state: &str) -> Style {
     match state {
-        "Down" | "OneWay" | "Failed" | "Isolated" => BAD,
-        UNKNOWN | "Connecting" | "Damped" | "Draining" => DOUBTFUL,
+        "Down" | "OneWay" | reason::FAILED | reason::ISOLATED => BAD,
+        UNKNOWN | "Connecting" | "Damped" | reason::DRAINING => DOUBTFUL,
         _ => Style::new(),
     }
 }
@@ -182,9 +182,8 @@ fn bytes(count: u64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{from_value, json};
-
     use jiff::Timestamp;
+    use serde_json::{from_value, json};
 
     use super::*;
     use crate::installation::Snapshot;

@@ -122,6 +122,12 @@ pub fn speed(from: &Stage, to: &Stage) -> Option<Case> {
 }
 
 impl Case {
+    /// Stands for all cases, where none could be tried.
+    pub fn of_error(why: String) -> Self {
+        let (from, to) = ("each".into(), "each".into());
+        Self { from, to, name: "verify".into(), failure: Some(why), ..Self::default() }
+    }
+
     pub fn judge(&mut self, outcome: Outcome) {
         self.failure = match (outcome, &self.expected) {
             (Outcome::Untried(why), _) => Some(format!("it could not be tried: {why}")),

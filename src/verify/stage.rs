@@ -3,11 +3,13 @@
 use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{Namespace, Node, Pod, PodSpec, Secret, Service, ServiceAccount},
+use k8s_openapi::{
+    api::{
+        apps::v1::DaemonSet,
+        core::v1::{Namespace, Node, Pod, PodSpec, Secret, Service, ServiceAccount},
+    },
+    apimachinery::pkg::apis::meta::v1::Condition,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams},
@@ -15,15 +17,17 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tombolo_api::{
-    condition::{self, SERVICE_DISCOVERY},
+    condition::{self, DNS_RESOLVES, SERVICE_DISCOVERY, reason},
     local::Conditions,
     mcs::ServiceExport,
+    settings::Settings,
 };
 use tombolo_controller::nodes::NodeFacts;
 use tombolo_daemon::api::{self, apply, bounded};
 use tombolo_inspect::echo::PORT;
 
 use crate::{
+    installation,
     installation::{Snapshot, pod_fault},
     members::Member,
     terminal::say,
@@ -35,7 +39,7 @@ pub struct Stage {
     pub pods: Api<Pod>,
     /// The one on a worker first, where the cluster has a worker.
     pub servers: Vec<Server>,
-    /// Nothing, if service discovery is turned off.
+    /// Nothing, if service discovery is turned off, or closed to the namespace.
     pub discovery: Option<Condition>,
 }
 
@@ -59,6 +63,12 @@ impl Stage {
     /// The names of the services that lead to this cluster's first pod: with an IP, and headless.
     pub fn services(&self) -> [String; 2] {
         ["ip", "headless"].map(|kind| format!("{kind}-{}", self.member))
+    }
+
+    /// What its names wait for, if they are to be tried.
+    pub fn awaited_dns(&self) -> Option<&str> {
+        let dns = condition::find(Conditions::of(&self.snapshot.cluster.status), DNS_RESOLVES)?;
+        (self.discovery.is_some() && dns.reason == reason::PENDING).then_some(&dns.message)
     }
 
     async fn build(client: &Client, namespace: &str) -> Result<Self> {
@@ -93,6 +103,12 @@ impl Stage {
                 .cloned(),
             snapshot,
         };
+        if let Some(why) =
+            stage.discovery.as_ref().and(closed_to_services(client, namespace).await?)
+        {
+            say(&format!("warning: {}'s services are not tried: {why}", stage.member));
+            stage.discovery = None;
+        }
         for (name, on_gateway) in [("worker", false), ("gateway", true)] {
             let is_gateway = |node: &NodeFacts| {
                 stage.snapshot.cluster.spec.gateways.iter().any(|gateway| gateway.node == node.name)
@@ -125,6 +141,19 @@ impl Stage {
         }
         Ok(stage)
     }
+}
+
+/// The value that keeps `namespace` from exporting or importing, if one does.
+async fn closed_to_services(client: &Client, namespace: &str) -> Result<Option<String>> {
+    let map = installation::settings_map(client).await?;
+    Ok(map.and_then(|map| {
+        let services = Settings::from_config_map(&map).ok()?.services;
+        services
+            .export
+            .check("export", namespace)
+            .and(services.import.scope.check("import", namespace))
+            .err()
+    }))
 }
 
 /// It does not wait for Kubernetes to empty the namespace.

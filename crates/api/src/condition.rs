@@ -31,6 +31,8 @@ pub const RANGES_ACCEPTED: &str = "RangesAccepted";
 pub const GATEWAYS_ACCEPTED: &str = "GatewaysAccepted";
 /// On the LocalCluster, only while it is false: another member's service is set aside.
 pub const SERVICES_ACCEPTED: &str = "ServicesAccepted";
+/// On a ServiceExport, only while it is false: its preference cannot be read. The standard asks for the prefix.
+pub const PREFERENCE_ACCEPTED: &str = "tombolo.dev/PreferenceAccepted";
 /// On a TransitNode or GatewayNode: the host matches the plan.
 pub const READY: &str = "Ready";
 
@@ -50,6 +52,9 @@ pub mod reason {
     pub const READY: &str = "Ready";
     /// A gateway without a slot.
     pub const SPARE: &str = "Spare";
+    /// A gateway that hands its traffic to the others.
+    pub const DRAINING: &str = "Draining";
+    pub const FAILED: &str = "Failed";
     /// A gateway that no other node of its cluster hears.
     pub const ISOLATED: &str = "Isolated";
 }

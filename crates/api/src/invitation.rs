@@ -1,16 +1,14 @@
 //! The file that lets one cluster join one set.
 
-use crate::settings::BrokerSettings;
-use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::ByteString;
-use std::collections::BTreeMap;
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
+use k8s_openapi::ByteString;
 use serde::{Deserialize, Deserializer, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{names, text};
+use crate::{names, settings::BrokerSettings, text};
 
 /// Real invitations hold about 3 KiB; a large CA bundle may add to that.
 pub const MAX_BYTES: usize = 256 * 1024;
@@ -88,6 +86,11 @@ impl Invitation {
         let intact = trailer.checksum == invitation.checksum()
             && names::check_member_name(&invitation.member).is_ok();
         if intact { Ok(invitation) } else { Err(Damaged) }
+    }
+
+    /// Whether a file begins as those that [`Self::render`] writes do.
+    pub fn has_banner(bytes: &[u8]) -> bool {
+        text::decode(bytes).is_some_and(|text| text.trim_start().starts_with(BANNER))
     }
 
     /// From a Secret's data: a file under the key `invitation`, or a copy of the token Secret that

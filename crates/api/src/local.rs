@@ -245,7 +245,7 @@ pub struct PathChange {
     /// The remote gateway.
     pub member: String,
     pub node: String,
-    /// One word: a tunnel's state, or Draining, Damped, Trusted, Moved, Relayed, Resized or Removed.
+    /// One word: a tunnel's state, or Draining, Stopped, Damped, Trusted, Moved, Relayed, Resized or Removed.
     pub change: String,
     pub cause: String,
 }
@@ -264,6 +264,13 @@ pub enum TunnelState {
 #[serde(default)]
 pub struct Conditions {
     pub conditions: Vec<Condition>,
+}
+
+impl LocalClusterSpec {
+    /// Whether it has joined, and is not leaving.
+    pub fn is_member(&self) -> bool {
+        !self.member.is_empty() && !self.leaving
+    }
 }
 
 impl PeerClusterSpec {

@@ -1,7 +1,10 @@
 //! The names that the charts, the daemons and the command line agree on.
 
+use kube::{Resource, ResourceExt};
+
 use crate::Slot;
 
+pub const GROUP: &str = "tombolo.dev";
 pub const API_VERSION: &str = "tombolo.dev/v1alpha1";
 
 /// Where Tombolo runs in a member cluster.
@@ -46,6 +49,14 @@ pub const DECLARED_LABEL: &str = "tombolo.dev/declared";
 pub const CLUSTER_IPS_ANNOTATION: &str = "tombolo.dev/cluster-ips";
 /// On what the controller makes outside its own namespace.
 pub const MANAGED_LABEL: &str = "tombolo.dev/managed";
+pub const MANAGED_SELECTOR: &str = "tombolo.dev/managed=true";
+/// On an imported slice: a digit for each endpoint as it was when its cluster became unreachable.
+/// Ready counts 1, and serving 2.
+pub const SAVED_READINESS_ANNOTATION: &str = "tombolo.dev/saved-readiness";
+/// Ties an EndpointSlice to a Service, for kube-proxy.
+pub const SLICE_SERVICE_LABEL: &str = "kubernetes.io/service-name";
+/// Keeps Kubernetes' own controller off an EndpointSlice.
+pub const SLICE_MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 
 /// Words of a preference, which therefore name no member.
 pub const LOCAL: &str = "local";
@@ -78,6 +89,15 @@ const MAX_MEMBER_NAME: usize = 63 - MEMBER_NAMESPACE_PREFIX.len();
 )]
 pub struct InvalidMemberName(String);
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is no Service's or namespace's name: write NAME -n NAMESPACE")]
+pub struct InvalidObjectName(String);
+
+/// Whether the controller made `object`, and so may change it.
+pub fn is_managed(object: &impl Resource) -> bool {
+    object.labels().get(MANAGED_LABEL).is_some_and(|value| value == "true")
+}
+
 /// The WireGuard device that leads to the gateways holding `remote_slot` in their clusters.
 pub fn lane_device(remote_slot: Slot) -> String {
     format!("tombolo-wg{remote_slot}")
@@ -97,6 +117,11 @@ pub fn is_dns_label(text: &str) -> bool {
         && !text.ends_with('-')
 }
 
+/// A Service's or a namespace's name becomes part of a request's path.
+pub fn check_object_name(name: &str) -> Result<(), InvalidObjectName> {
+    if is_dns_label(name) { Ok(()) } else { Err(InvalidObjectName(name.to_owned())) }
+}
+
 /// A member's name becomes part of a namespace's name, and of DNS names.
 pub fn check_member_name(name: &str) -> Result<(), InvalidMemberName> {
     let valid =
@@ -107,6 +132,16 @@ pub fn check_member_name(name: &str) -> Result<(), InvalidMemberName> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_value_true_marks_an_object_as_managed() {
+        let managed = |value: &str| {
+            let mut map = k8s_openapi::api::core::v1::ConfigMap::default();
+            map.labels_mut().insert(MANAGED_LABEL.into(), value.into());
+            is_managed(&map)
+        };
+        assert_eq!(["true", "false", ""].map(managed), [true, false, false]);
+    }
 
     #[test]
     fn a_member_name_must_fit_in_a_namespace_name() {

@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
-use tombolo_api::local::PeerMode;
 
 use kube::{Client, ResourceExt};
 use tokio::{
@@ -14,7 +13,7 @@ use tokio::{
 use tombolo_api::{
     Family,
     condition::{self, ON_BROKER, Verdict, reason},
-    local::{Conditions, LocalClusterSpec},
+    local::{Conditions, LocalClusterSpec, PeerMode},
     names,
     settings::ServiceSettings,
 };
@@ -90,7 +89,7 @@ impl Discovery {
                 namespaces.remove(&name).unwrap_or_else(|| names::member_namespace(&name));
             let reachable = peer.spec.is_carried() && self.lately_reached.contains_key(&name);
             let on_broker = condition::find(Conditions::of(&peer.status), ON_BROKER);
-            let is_missing =
+            let is_forgotten =
                 on_broker.is_some_and(|condition| condition.reason == reason::FORGOTTEN);
             (
                 namespace,
@@ -99,8 +98,8 @@ impl Discovery {
                     pods: peer.spec.pods_as_seen(),
                     service_ranges: peer.spec.service_ranges.clone(),
                     reachable,
-                    is_forgotten: on_broker.is_some(),
-                    is_missing,
+                    is_behind_on_broker: on_broker.is_some(),
+                    is_forgotten,
                 },
             )
         });
@@ -153,13 +152,13 @@ impl Discovery {
         false
     }
 
-    /// When a silent member's grace ends.
-    pub fn next_change(&self) -> Option<Instant> {
+    /// When a silent member's grace ends, of those that a run since `began` may have left open.
+    pub fn next_change(&self, began: Instant) -> Option<Instant> {
         self.lately_reached
             .values()
             .flatten()
             .map(|since| *since + GRACE)
-            .filter(|end| *end > Instant::now())
+            .filter(|end| *end > began)
             .min()
     }
 

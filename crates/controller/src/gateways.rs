@@ -165,23 +165,21 @@ pub async fn label(
             (false, _) if marked => (json!({}), None),
             (false, _) => continue,
         };
-        tracing::info!(
-            "{} is {}chosen as a gateway",
-            candidate.name,
-            mark.map_or("no longer ", |_| "")
-        );
+
         let metadata = json!({ "labels": label, "annotations": { CHOSEN_ANNOTATION: mark } });
         match objects.nodes.patch_metadata(&node, metadata).await {
             Err(error) if error.downcast_ref().and_then(api::status_code) == Some(403) => {
                 let name = &candidate.name;
                 let cure = format!(
                     "the controller may not change {name}'s gateway label: run `kubectl annotate node \
-                         {name} {CHOSEN_ANNOTATION}-`, and set or remove the label yourself"
+                     {name} {CHOSEN_ANNOTATION}-`, and set or remove the label yourself"
                 );
                 return Ok(Some(Verdict::bad("Forbidden", cure)));
             }
             patched => NodeFacts::of(&*patched?).into_iter().for_each(|patched| *facts = patched),
         }
+        let no_longer = mark.map_or("no longer ", |_| "");
+        tracing::info!("{} is {no_longer}chosen as a gateway", candidate.name);
     }
     Ok(None)
 }

@@ -2,17 +2,15 @@
 //! member's advertisement out.
 
 use std::{collections::BTreeMap, convert::Infallible, time::Duration};
-use tombolo_api::condition::MODES_ACCEPTED;
-use tombolo_plan::modes::Modes;
 
 use anyhow::Result;
-use k8s_openapi::api::{core::v1::ConfigMap, networking::v1::ServiceCIDR};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout_at};
 use tombolo_api::{
     Range, VERSION,
     broker::AdvertisementSpec,
-    condition::{ADDRESSES_OFFERED, JOINED, RANGES_ACCEPTED, Verdict, reason},
+    condition::{ADDRESSES_OFFERED, JOINED, MODES_ACCEPTED, RANGES_ACCEPTED, Verdict, reason},
     invitation::Invitation,
     limits,
     local::LocalClusterSpec,
@@ -20,11 +18,12 @@ use tombolo_api::{
     settings::Settings,
     text,
 };
-use tombolo_daemon::{Mirror, OnBreak, Wakeup, api};
+use tombolo_daemon::{Wakeup, api};
 use tombolo_plan::{
     admission::{self, Admission, Local},
     aliases,
     layout::Layout,
+    modes::Modes,
     recall::Recalled,
 };
 
@@ -40,24 +39,24 @@ use crate::{
     offers::Offers,
     pod_network::PodNetwork,
     survey::{self, Survey},
+    surveyor::{RESURVEY, Surveyor},
 };
 
 struct Leader {
     client: Client,
     wakeup: Wakeup,
     objects: Objects,
-    survey: Option<(Survey, Instant)>,
-    service_cidrs: Option<Mirror<ServiceCIDR>>,
+    surveyor: Surveyor,
     pod_network: PodNetwork,
-
     offers: Offers,
     link: Option<Link>,
     discovery: Discovery,
     gateways: Gateways,
 }
 
-const RESURVEY: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
+const NO_INVITATION: &str = "the Secret with the invitation is missing: install again, or make \
+                             the one that the value invitationSecret names";
 
 pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
     let wakeup = Wakeup::default();
@@ -66,13 +65,12 @@ pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
     let (mut events, metrics) = (Events::start(&client), LeaderMetrics::start());
     let mut leader = Leader {
         offers: Offers::watch(&client, &wakeup),
-        service_cidrs: None,
+        surveyor: Surveyor::default(),
         pod_network: PodNetwork::default(),
-
         client,
         wakeup,
         objects,
-        survey: None,
+
         link: None,
         discovery,
         gateways: Gateways::new(),
@@ -82,11 +80,12 @@ pub async fn run(client: Client, invitation_secret: &str) -> Infallible {
         if leader.objects.are_loaded() {
             events.observe(&leader.objects);
         }
+        let began = Instant::now();
         let outcome = leader.reconcile().await;
         metrics.record(&leader.objects, &leader.gateways.members_reached(&leader.objects));
         let Err(error) = outcome else {
             failures = 0;
-            let changes = [leader.discovery.next_change(), leader.gateways.next_change()];
+            let changes = [leader.discovery.next_change(began), leader.gateways.next_change()];
             let due = changes.into_iter().flatten().fold(Instant::now() + RESURVEY, Instant::min);
             let _ = timeout_at(due, leader.news()).await;
             continue;
@@ -109,7 +108,7 @@ impl Leader {
     }
 
     async fn reconcile(&mut self) -> Result<()> {
-        let survey = self.survey().await?;
+        let survey = self.surveyor.current(&self.client, &self.wakeup).await?;
         let settings_map = self.objects.settings.get(names::SETTINGS_CONFIG_MAP);
         let Some(settings_map) =
             settings_map.filter(|_| self.objects.are_loaded() && self.offers.are_loaded())
@@ -327,6 +326,11 @@ impl Leader {
         if let Some(link) = &self.link {
             link.intend(Intent::Advertise { spec, basis: listing.own.clone(), shares_services });
         }
+        if let Some(refusal) = &roster.refusal {
+            let cure = "If it lacks a role or a newer CRD, run `tombolo broker init` there; otherwise change the value that it objects to";
+            let message = format!("the broker refuses news of this cluster: {refusal}. {cure}");
+            return Ok(Verdict::bad("AdvertisementRefused", message));
+        }
         Ok(match listing.claimed() {
             Some(_) => Verdict::good("Joined", ""),
             None => Verdict::bad(reason::PENDING, "telling the broker of this cluster"),
@@ -342,9 +346,9 @@ impl Leader {
     ) -> Result<Roster, Verdict> {
         let secret = self.objects.invitation.list().pop();
         let invitation = match secret.as_ref().and_then(|secret| secret.data.as_ref()) {
- Some(data) => Invitation::from_secret(data).map_err(|error| error.to_string()),
- None => Err("the Secret with the invitation is missing: install again, or make the one that the value invitationSecret names".into()),
-};
+            Some(data) => Invitation::from_secret(data).map_err(|error| error.to_string()),
+            None => Err(NO_INVITATION.into()),
+        };
         let invitation =
             invitation.map_err(|message| Verdict::bad("InvalidInvitation", message))?;
         survey::check_invitation(cluster, &invitation)?;
@@ -356,28 +360,6 @@ impl Leader {
         let link = self.link.take().filter(|link| link.invitation == invitation);
         let start = || Link::start(&self.client, invitation, &survey.cluster_uid, &self.wakeup);
         self.link.insert(link.unwrap_or_else(start)).roster()
-    }
-
-    async fn survey(&mut self) -> Result<Survey> {
-        let mut survey = match self.survey.as_ref().filter(|(_, at)| at.elapsed() < RESURVEY) {
-            Some((recent, _)) => recent.clone(),
-            None => self
-                .survey
-                .insert((Survey::take(&self.client, names::NAMESPACE).await?, Instant::now()))
-                .0
-                .clone(),
-        };
-        if survey.has_service_cidrs {
-            let watch = || Mirror::all(&self.client, &self.wakeup, OnBreak::Reload);
-            let watched = self.service_cidrs.get_or_insert_with(watch).list();
-            let cidrs =
-                watched.iter().filter_map(|object| object.spec.as_ref()?.cidrs.as_ref()).flatten();
-            let ranges: Vec<Range> = cidrs.filter_map(|cidr| cidr.parse().ok()).collect();
-            if !ranges.is_empty() {
-                survey.service_ranges = ranges;
-            }
-        }
-        Ok(survey)
     }
 }
 

@@ -17,6 +17,7 @@ mod offers;
 pub mod pod_network;
 mod resolver;
 pub mod survey;
+mod surveyor;
 
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
@@ -51,7 +52,7 @@ pub async fn run(
     tokio::select! {
         never = candidate.lead_when_elected(|| leader::run(client.clone(), invitation_secret)) => match never {},
         never = report_readiness(&client, dns.as_ref(), &wakeup, &readiness) => match never {},
-        stopped = shutdown() => stopped?,
+        () = shutdown()? => {}
     }
     candidate.resign().await;
     // kube-proxy sends queries here for a moment after the pod has begun to end.

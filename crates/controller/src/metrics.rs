@@ -1,10 +1,9 @@
 //! The metrics of the controller that leads. A follower has none of them but `leader`.
 
 use std::collections::BTreeSet;
-use tombolo_api::local::PeerMode;
 
 use kube::ResourceExt;
-use tombolo_api::local::Conditions;
+use tombolo_api::local::{Conditions, PeerMode};
 use tombolo_daemon::metrics::Gauges;
 
 use crate::{broker::Credential, objects::Objects};

@@ -1,8 +1,6 @@
 //! The local objects that the leader reads and writes.
 
 use std::{collections::BTreeMap, sync::Arc};
-use tombolo_api::settings::Settings;
-use tombolo_plan::modes::Modes;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -18,9 +16,10 @@ use tombolo_api::{
         TransitNode, TransitNodeSpec,
     },
     names,
+    settings::Settings,
 };
 use tombolo_daemon::{Mirror, Object, OnBreak, Wakeup};
-use tombolo_plan::{admission::Admission, allocation, ipv4, layout::Layout};
+use tombolo_plan::{admission::Admission, allocation, ipv4, layout::Layout, modes::Modes};
 
 use crate::nodes::NodeFacts;
 

@@ -12,10 +12,10 @@ use tombolo_api::{
     condition::Verdict,
     limits,
     local::{LocalClusterSpec, LocalGateway},
-    names::{NAMESPACE, SLOT_KEY},
+    names::{GROUP, NAMESPACE, SLICE_MANAGER_LABEL, SLICE_SERVICE_LABEL, SLOT_KEY},
     settings::Network,
 };
-use tombolo_daemon::{Mirror, Wakeup};
+use tombolo_daemon::{Mirror, Wakeup, api};
 use tombolo_plan::candidates::Host;
 
 use crate::{nodes::NodeFacts, objects::Objects, resolver::Resolver};
@@ -101,7 +101,11 @@ impl Offers {
                 .iter()
                 .find(|gateway| gateway.slot == slot)
                 .and_then(|gateway| objects.node(&gateway.node));
-            self.point(&service, holder.as_ref()).await?;
+            match self.point(&service, holder.as_ref()).await {
+                // A policy or a quota must not hold up all else that the leader does.
+                Err(error) if api::is_refusal(&error) => mistakes.push(api::describe(&error)),
+                pointed => pointed?,
+            }
         }
         Ok((!mistakes.is_empty()).then(|| Verdict::bad("UnusableAddress", mistakes.join("\n"))))
     }
@@ -195,7 +199,7 @@ impl Offers {
         let wanted: EndpointSlice = serde_json::from_value(json!({
             "metadata": {
                 "name": name, "namespace": NAMESPACE, "ownerReferences": [service.owner_ref(&())],
-                "labels": { "kubernetes.io/service-name": name, "endpointslice.kubernetes.io/managed-by": "tombolo.dev" },
+                "labels": { SLICE_SERVICE_LABEL: name, SLICE_MANAGER_LABEL: GROUP },
             },
             "addressType": family, "endpoints": endpoint, "ports": Vec::from_iter(ports),
         }))?;

@@ -34,7 +34,7 @@ pub struct PodNetwork {
 #[derive(Clone, Debug, Resource, Serialize, Deserialize)]
 #[resource(inherit = Pod)]
 struct PodAddresses {
-    #[serde(deserialize_with = "identity")]
+    #[serde(deserialize_with = "slim_metadata")]
     metadata: ObjectMeta,
     #[serde(default)]
     spec: PodSpec,
@@ -65,7 +65,7 @@ struct PodIp {
 /// Calico's record of a block that a node has taken. It is there before the block's first pod starts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct BlockAffinity {
-    #[serde(deserialize_with = "identity")]
+    #[serde(deserialize_with = "slim_metadata")]
     metadata: ObjectMeta,
     spec: BlockSpec,
 }
@@ -240,7 +240,7 @@ async fn read_all<K: Object>(client: &Client, is_wanted: bool) -> Result<Vec<Arc
     Ok(all)
 }
 
-fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     let whole = ObjectMeta::deserialize(deserializer)?;
     Ok(ObjectMeta {
         annotations: None,

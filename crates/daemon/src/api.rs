@@ -4,8 +4,8 @@ use std::{error::Error, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::{
-    Api, Client, Resource,
-    api::{DeleteParams, Patch, PatchParams},
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
     core::{NamespaceResourceScope, Request},
 };
 use serde_json::Value;
@@ -52,6 +52,12 @@ pub async fn apply<K: Object>(api: &Api<K>, name: &str, mut object: Value) -> Re
     applied.map(drop).with_context(|| format!("cannot write {} {name}", K::kind(&())))
 }
 
+/// A merge patch that fails if someone has written `object` since it was read.
+pub fn patch_of(object: &impl Resource, mut changes: Value) -> Patch<Value> {
+    changes["metadata"]["resourceVersion"] = object.resource_version().into();
+    Patch::Merge(changes)
+}
+
 /// Signs a patch that is no server-side apply.
 pub fn as_manager() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() }
@@ -68,6 +74,13 @@ pub async fn delete<K: Object>(
     found(deleted).map(drop).with_context(|| format!("cannot delete {} {name}", K::kind(&())))
 }
 
+/// Fails if someone has written `object` since it was read.
+pub async fn delete_unchanged<K: Object>(client: &Client, object: &K) -> Result<()> {
+    let read = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
+    let params = DeleteParams::default().preconditions(read);
+    delete::<K>(client, object.namespace().as_deref(), &object.name_any(), &params).await
+}
+
 /// Unlike [`Api`], this serves kinds with and without namespaces alike.
 pub(crate) fn path<K: Object>(namespace: Option<&str>) -> Request {
     Request::new(K::url_path(&(), namespace))
@@ -79,6 +92,16 @@ pub fn status_code(error: &kube::Error) -> Option<u16> {
         kube::Error::Api(status) => Some(status.code),
         _ => None,
     }
+}
+
+/// Whether a schema, a policy or a quota stands in the way, so that trying again is of little use.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref().and_then(status_code), Some(400 | 403 | 422))
+}
+
+/// Whether to log the last of so many `failures` in a row. The first are usually writes that lost a race.
+pub(crate) fn is_worth_a_warning(failures: u32) -> bool {
+    failures >= 4 && failures.is_power_of_two()
 }
 
 /// The server's message, or the innermost cause: the layers around it say nothing to a user.
@@ -101,4 +124,23 @@ pub fn describe(error: &anyhow::Error) -> String {
         parts.push(layer.to_string());
     }
     parts.join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Node;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_patch_names_the_version_that_it_was_decided_from() {
+        let node: Node = from_value(json!({ "metadata": { "resourceVersion": "7" } })).unwrap();
+        assert_eq!(
+            patch_of(&node, json!({ "metadata": { "labels": { "a": null } } })),
+            Patch::Merge(
+                json!({ "metadata": { "labels": { "a": null }, "resourceVersion": "7" } })
+            )
+        );
+    }
 }

@@ -33,14 +33,16 @@ pub struct NodeDaemon {
     pub readiness: Readiness,
 }
 
-/// Returns when the process is asked to stop.
-pub async fn shutdown() -> io::Result<()> {
+/// Ends when the process is asked to stop. It listens from now on, since process 1 would miss an earlier signal.
+pub fn shutdown() -> io::Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-    }
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
 }
 
 /// Our locks guard plain data, which a panic elsewhere does not spoil.

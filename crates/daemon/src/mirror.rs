@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use http::Request;
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{PatchParams, PostParams},
     core::{NamespaceResourceScope, object::HasSpec},
     runtime::watcher::Config,
 };
@@ -182,28 +182,22 @@ impl<K: Object> Mirror<K> {
     }
 
     /// Merges `metadata` into that of `object`. It fails if that has changed, since a user's newer label must win.
-    pub async fn patch_metadata(&self, object: &K, mut metadata: Value) -> Result<Arc<K>> {
-        metadata["resourceVersion"] = json!(object.resource_version());
-        let patch = Patch::Merge(json!({ "metadata": metadata }));
+    pub async fn patch_metadata(&self, object: &K, metadata: Value) -> Result<Arc<K>> {
+        let patch = api::patch_of(object, json!({ "metadata": metadata }));
         self.write(object, path(object).patch(&object.name_any(), &PatchParams::default(), &patch)?)
             .await
     }
 
     pub async fn save_status(&self, object: &K, status: impl Serialize) -> Result<Arc<K>> {
         let (name, params) = (object.name_any(), api::as_manager());
-        let version = json!({ "resourceVersion": object.resource_version() });
-        let patch = Patch::Merge(json!({ "metadata": version, "status": status }));
+        let patch = api::patch_of(object, json!({ "status": status }));
         self.write(object, path(object).patch_subresource("status", &name, &params, &patch)?).await
     }
 
     pub async fn delete(&self, object: &K) -> Result<()> {
-        let preconditions =
-            Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-        let params = DeleteParams::default().preconditions(preconditions);
-        api::delete::<K>(&self.client, object.namespace().as_deref(), &object.name_any(), &params)
-            .await?;
+        api::delete_unchanged(&self.client, object).await?;
         if let Some(store) = &mut lock(&self.state).store {
-            store.set(&Version::of(object).id, None);
+            store.record_deletion(&Version::of(object));
         }
         Ok(())
     }

@@ -95,7 +95,10 @@ impl NodeWatch {
     }
 
     fn api_server_is_away(&self) -> bool {
-        !self.cluster.is_loaded() && self.started.elapsed() >= PATIENCE
+        let rest_is_loaded = self.peers.is_loaded() && self.own_node.is_loaded();
+        let has_answered =
+            self.cluster.is_loaded() && (rest_is_loaded || self.cluster.count() == 0);
+        !has_answered && self.started.elapsed() >= PATIENCE
     }
 
     fn read(&mut self) -> Option<Assignment> {

@@ -25,7 +25,7 @@ struct Shared {
 }
 
 const WORKERS: usize = 16;
-const FIRST_RETRY: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
 
 impl Queue {
@@ -88,11 +88,10 @@ impl Queue {
                     };
                     let count = failures.entry(key.clone()).or_default();
                     *count = count.saturating_add(1);
-                    // The first failures are usually writes that lost a race.
-                    if *count >= 4 && count.is_power_of_two() {
+                    if api::is_worth_a_warning(*count) {
                         tracing::warn!("{key}: {}", api::describe(&error));
                     }
-                    let pause = (FIRST_RETRY * 2_u32.pow((*count).min(10))).min(LONGEST_RETRY);
+                    let pause = (FIRST_RETRY * 2_u32.pow((*count).min(10) - 1)).min(LONGEST_RETRY);
                     if retry_is_planned.insert(key.clone()) {
                         resting.push(async move {
                             sleep(pause).await;

@@ -33,14 +33,20 @@ impl<Report: Clone + PartialEq + Send + Sync + 'static> Reporter<Report> {
         let (name, wakeup) = (name.to_owned(), Wakeup::default());
         let mirror = Mirror::<K>::ours(client, Some(&name), &wakeup);
         let task = Task::spawn(async move {
+            let mut failures = 0_u32;
             loop {
                 let report = reports.borrow_and_update().clone();
                 if let Some((object, report)) = mirror.get(&name).zip(report)
                     && let Some(status) = status(&object, report)
                 {
                     if let Err(error) = mirror.save_status(&object, status).await {
-                        tracing::debug!("{}", api::describe(&error));
+                        failures = failures.saturating_add(1);
+                        if api::is_worth_a_warning(failures) {
+                            tracing::warn!("{}", api::describe(&error));
+                        }
                         sleep(4 * PAUSE).await;
+                    } else {
+                        failures = 0;
                     }
                     sleep(PAUSE).await;
                     continue;

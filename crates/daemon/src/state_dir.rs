@@ -1,10 +1,11 @@
 //! Files on the node that outlive a container.
 
 use std::{
-    fs::{self, DirBuilder},
+    fs::{self, DirBuilder, File},
     io::{self, ErrorKind, Write},
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
+    thread,
 };
 
 use anyhow::{Context, Result};
@@ -35,14 +36,22 @@ impl StateDir {
     }
 
     pub fn write(&self, name: &str, contents: &str) -> Result<()> {
+        self.replace(name, contents, File::sync_all).map(drop)
+    }
+
+    fn replace(
+        &self,
+        name: &str,
+        contents: &str,
+        settle: fn(&File) -> io::Result<()>,
+    ) -> Result<File> {
         let path = self.0.join(name);
-        let write = || -> io::Result<()> {
+        let write = || -> io::Result<File> {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
             let mut file = NamedTempFile::new_in(&self.0)?;
             file.write_all(contents.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            Ok(())
+            settle(file.as_file())?;
+            Ok(file.persist(&path)?)
         };
         write().with_context(|| format!("cannot write {}", path.display()))
     }
@@ -56,8 +65,10 @@ impl StateDir {
     pub fn remember(&self, name: &str, data: &impl Serialize) {
         let written =
             serde_json::to_string(&Remembered { version: VERSION, data }).map_err(Into::into);
-        if let Err(error) = written.and_then(|json| self.write(name, &json)) {
-            tracing::warn!("{error:#}");
+        match written.and_then(|json| self.replace(name, &json, |_| Ok(()))) {
+            // The caller's thread carries the probes, and must not wait for a slow disk.
+            Ok(file) => drop(thread::Builder::new().spawn(move || file.sync_all())),
+            Err(error) => tracing::warn!("{error:#}"),
         }
     }
 

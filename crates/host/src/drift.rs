@@ -84,7 +84,7 @@ impl Drift {
                 () = sleep_until(self.glance_due), if host.owner == Owner::Agent => {
                     self.glance_due = Instant::now() + GLANCE;
                     if mem::replace(&mut host.glanced, glance()) != host.glanced {
-                        host.legacy_iptables = None;
+                        host.distrust_legacy_iptables();
                         break;
                     }
                 }
@@ -108,7 +108,7 @@ impl Drift {
         self.due = None;
         if self.poll_due <= now {
             self.poll_due = now + POLL;
-            host.legacy_iptables = None;
+            host.distrust_legacy_iptables();
         }
         if self.nftables_due.take_if(|due| *due <= now).is_some() {
             host.distrust_nftables();

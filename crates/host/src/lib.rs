@@ -36,8 +36,8 @@ pub struct Host {
     netlink: Netlink,
     table: OwnedTable,
     /// The families in which the host's iptables were last opened, if that is still trusted.
-    legacy_iptables: Option<Vec<Family>>,
-    nft_iptables: Option<Vec<Family>>,
+    opened_legacy_iptables: Option<Vec<Family>>,
+    opened_nft_iptables: Option<Vec<Family>>,
     glanced: drift::Glance,
 }
 
@@ -53,8 +53,8 @@ impl Host {
             owner,
             netlink,
             table,
-            legacy_iptables: None,
-            nft_iptables: None,
+            opened_legacy_iptables: None,
+            opened_nft_iptables: None,
             glanced: Default::default(),
         })
     }
@@ -72,21 +72,26 @@ impl Host {
         }
         if self.owner == Owner::Agent {
             let open = &plan.open_host_firewall;
-            if self.legacy_iptables.as_ref() != Some(open) {
-                failures
-                    .note(iptables::Backend::Legacy.apply(open, &mut self.legacy_iptables).await);
+            if self.opened_legacy_iptables.as_ref() != Some(open) {
+                failures.note(
+                    iptables::Backend::Legacy.apply(open, &mut self.opened_legacy_iptables).await,
+                );
                 // After the repair, or the same damage again would look like no change.
                 self.glanced = drift::glance();
             }
-            failures.note(iptables::Backend::Nft.apply(open, &mut self.nft_iptables).await);
+            failures.note(iptables::Backend::Nft.apply(open, &mut self.opened_nft_iptables).await);
         }
         failures.into_result()
+    }
+
+    fn distrust_legacy_iptables(&mut self) {
+        self.opened_legacy_iptables = None;
     }
 
     /// Makes the next [`Self::apply`] read nftables back. Beside a large rule set that is costly.
     pub fn distrust_nftables(&mut self) {
         self.table.distrust();
-        self.nft_iptables = None;
+        self.opened_nft_iptables = None;
     }
 
     /// The MTU of the device that has `address`.

@@ -1,6 +1,6 @@
 //! Requests to the kernel's routing netlink.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use futures::StreamExt;
 use netlink_packet_route::{
@@ -15,13 +15,15 @@ use rtnetlink::{
         NetlinkPayload,
     },
 };
-use tokio::task::JoinHandle;
+use tokio::{task::JoinHandle, time::timeout};
 use tombolo_api::Family;
 
 pub struct Netlink {
     handle: Handle,
     connection: JoinHandle<()>,
 }
+
+const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
@@ -108,7 +110,8 @@ impl Netlink {
         message.header.flags = NLM_F_REQUEST | flags;
         let mut stream = self.handle.clone().request(message).map_err(io::Error::other)?;
         let mut replies = Vec::new();
-        while let Some(reply) = stream.next().await {
+        // The library drops a reply that it cannot parse, and would then wait for good.
+        while let Some(reply) = timeout(TIME_LIMIT, stream.next()).await? {
             match reply.payload {
                 NetlinkPayload::InnerMessage(reply) => replies.push(reply),
                 NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),

@@ -2,13 +2,13 @@
 
 mod script;
 
-use self::script::Script;
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use tombolo_plan::host::Owner;
 
+use self::script::Script;
 use crate::program;
 
 pub struct OwnedTable {
@@ -36,7 +36,7 @@ impl OwnedTable {
         let name = self.name;
         let unchanged = match &self.applied {
             Some(applied) if applied.contents.as_deref() == contents => {
-                self.trusted || self.listing().await? == applied.listing
+                self.trusted || self.listing().await.is_ok_and(|now| now == applied.listing)
             }
             _ => contents.is_none() && self.listing().await?.is_none(),
         };
@@ -64,8 +64,12 @@ impl OwnedTable {
             .as_ref()
             .is_some_and(|applied| applied.contents.as_deref() == Some(contents));
         if !has_drifted
-            && let Some(listing) =
-                self.listing().await?.filter(|listing| !listing.contains("policy drop"))
+            && let Some(listing) = self
+                .listing()
+                .await
+                .ok()
+                .flatten()
+                .filter(|listing| !listing.contains("policy drop"))
         {
             let updated = async {
                 for step in script.update(&listing) {
@@ -86,6 +90,14 @@ impl OwnedTable {
     pub async fn listing(&self) -> Result<Option<String>> {
         let output =
             program::output("nft", &["--terse", "list", "table", "inet", self.name], "").await?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let is_absent = complaint.contains("No such file or directory");
+        ensure!(
+            output.status.success() || is_absent,
+            "nft cannot list the table {}: {}",
+            self.name,
+            complaint.trim()
+        );
         Ok(output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned()))
     }
 }

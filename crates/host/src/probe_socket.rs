@@ -1,6 +1,5 @@
 //! A UDP socket that sends on a device of the caller's choice, whatever the routes say.
 
-use nix::sys::time::TimeSpec;
 use std::{
     io::{self, IoSlice, IoSliceMut},
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4},
@@ -11,9 +10,12 @@ use std::{
 use anyhow::{Context, Result, bail};
 use nix::{
     libc, setsockopt_impl, sockopt_impl,
-    sys::socket::{
-        self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
-        SockaddrIn, sockopt,
+    sys::{
+        socket::{
+            self, AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
+            SockaddrIn, sockopt,
+        },
+        time::TimeSpec,
     },
 };
 use tokio::{io::Interest, net::UdpSocket};
@@ -107,13 +109,13 @@ impl Tray {
     }
 }
 
-fn open(address: Ipv4Addr, port: u16, shares_port: bool) -> Result<OwnedFd> {
+fn open(address: Ipv4Addr, port: u16, has_tray: bool) -> Result<OwnedFd> {
     let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
     let socket = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
     socket::setsockopt(&socket, sockopt::IpFreebind, &true)?;
     socket::setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
-    socket::setsockopt(&socket, sockopt::ReusePort, &shares_port)?;
-    socket::setsockopt(&socket, sockopt::ReceiveTimestampns, &shares_port)?;
+    socket::setsockopt(&socket, sockopt::ReusePort, &has_tray)?;
+    socket::setsockopt(&socket, sockopt::ReceiveTimestampns, &has_tray)?;
     // A probe for a size leaves whole, whatever the kernel believes of the path.
     socket::setsockopt(&socket, PathMtuDiscovery, &libc::IP_PMTUDISC_PROBE)?;
     // A gateway hears a thousand nodes and lanes in one tick.

@@ -1,6 +1,7 @@
 //! Runs the firewall's programs, with no shell.
 
 use std::{
+    io::ErrorKind,
     process::{Output, Stdio},
     time::Duration,
 };
@@ -21,7 +22,11 @@ pub async fn output(program: &str, arguments: &[&str], input: &str) -> Result<Ou
             .kill_on_drop(true)
             .spawn()?;
         if let Some(mut stdin) = child.stdin.take() {
-            stdin.write_all(input.as_bytes()).await?;
+            match stdin.write_all(input.as_bytes()).await {
+                // It has ended early, and its own complaint says why.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+                written => written?,
+            }
         }
         child.wait_with_output().await
     };

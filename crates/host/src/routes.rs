@@ -92,7 +92,7 @@ pub async fn present(
 
 pub fn table(message: &RouteMessage, owner: Owner) -> Option<Table> {
     let id = *attribute!(message.attributes, RouteAttribute::Table)?;
-    owner.tables().iter().copied().find(|table| *table as u32 == id)
+    owner.table(id)
 }
 
 fn key(route: &Route) -> (Table, Range, u32) {
@@ -141,6 +141,7 @@ fn write(route: &Route, indexes: &Indexes) -> Result<RouteMessage> {
     let mut message = RouteMessage::default();
     message.header.address_family = netlink::family(route.destination.family());
     message.header.destination_prefix_length = route.destination.prefix();
+    // As with rules, systemd-networkd leaves the kernel's alone.
     message.header.protocol = RouteProtocol::Kernel;
     message.header.scope = RouteScope::Universe;
     message.header.kind = match route.target {

@@ -51,7 +51,7 @@ pub async fn present(netlink: &Netlink, owner: Owner) -> Result<Vec<Rule>> {
 pub fn read(message: &RuleMessage, owner: Owner) -> Option<Rule> {
     let id = *attribute!(message.attributes, RuleAttribute::Table)?;
     Some(Rule {
-        table: owner.tables().iter().copied().find(|table| *table as u32 == id)?,
+        table: owner.table(id)?,
         priority: attribute!(message.attributes, RuleAttribute::Priority).copied().unwrap_or(0),
         from_device: attribute!(message.attributes, RuleAttribute::Iifname).cloned(),
         family: netlink::read_family(message.header.family)?,

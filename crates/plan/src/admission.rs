@@ -8,13 +8,12 @@ mod pods;
 mod tests;
 
 use std::{collections::BTreeMap, net::IpAddr};
-use tombolo_api::local::PeerMode;
 
 use tombolo_api::{
     Alias, Family, Range,
     broker::{AdvertisementSpec, MembershipSpec},
     condition::{Verdict, reason},
-    local::{PeerClusterSpec, Sight},
+    local::{PeerClusterSpec, PeerMode, Sight},
     settings::{Cable, Overlaps},
     text,
 };

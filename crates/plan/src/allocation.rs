@@ -18,7 +18,7 @@ pub struct Pools {
     pub alias: Range,
 }
 
-/// Room for 16,382 nodes, and for a pod range of the usual size.
+/// Room for 16,383 nodes, and for a pod range of the usual size.
 pub const TRANSIT_PREFIX: u8 = 18;
 pub const ALIAS_PREFIX: u8 = 16;
 

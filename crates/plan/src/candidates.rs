@@ -4,9 +4,8 @@ use std::{
     net::{IpAddr, SocketAddr},
     str::FromStr,
 };
-use tombolo_api::{Slot, settings::Network};
 
-use tombolo_api::{SLOTS, limits};
+use tombolo_api::{SLOTS, Slot, limits, settings::Network};
 
 /// One entry of a node's annotation.
 #[derive(Clone, Debug, PartialEq)]

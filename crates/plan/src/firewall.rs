@@ -8,7 +8,7 @@ mod ipvs;
 
 use std::fmt::Display;
 
-use tombolo_api::{Family, Range, text};
+use tombolo_api::{Family, Range, names::DEVICE_PREFIX, text};
 
 pub(crate) use self::{agent::agent, gateway::gateway};
 use crate::NodeInputs;
@@ -18,6 +18,11 @@ const IS_VXLAN: &str = "@th,64,64 0x0800000000000100";
 
 pub(crate) fn set(elements: impl IntoIterator<Item = impl Display>) -> String {
     format!("{{ {} }}", text::list(elements))
+}
+
+/// Matches the name of each device of ours.
+fn our_devices() -> String {
+    format!("\"{DEVICE_PREFIX}*\"")
 }
 
 /// nftables' name for a family's header.

@@ -110,14 +110,14 @@ pub struct Rule {
     pub table: Table,
 }
 
-/// The order in which the tables are asked.
+/// The order in which the tables are asked. All come after `lookup local`, which Cilium moves from 0 to 100.
 pub(crate) mod priority {
-    pub const RELAYED: u32 = 99;
-    pub const FROM_TUNNELS: u32 = 100;
-    pub const FROM_NODES: u32 = 101;
-    pub const EGRESS: u32 = 102;
-    pub const LANES: u32 = 103;
-    pub const GUARD: u32 = 104;
+    pub const RELAYED: u32 = 101;
+    pub const FROM_TUNNELS: u32 = 102;
+    pub const FROM_NODES: u32 = 103;
+    pub const EGRESS: u32 = 104;
+    pub const LANES: u32 = 105;
+    pub const GUARD: u32 = 106;
 }
 
 impl Owner {
@@ -126,6 +126,11 @@ impl Owner {
             Self::Agent => &[Table::Egress, Table::Guard],
             Self::Gateway => &[Table::Lanes, Table::Nodes, Table::Relays],
         }
+    }
+
+    /// The one of its tables that has this number.
+    pub fn table(self, id: u32) -> Option<Table> {
+        self.tables().iter().copied().find(|table| *table as u32 == id)
     }
 
     pub fn devices(self) -> Vec<String> {
@@ -186,6 +191,11 @@ pub fn mac(transit: IpAddr) -> [u8; 6] {
         IpAddr::V6(address) => (address.to_bits() as u32).to_be_bytes(),
     };
     [0x02, 0x7b, a, b, c, d]
+}
+
+/// [`mac`], as nftables writes it.
+pub fn mac_text(transit: IpAddr) -> String {
+    mac(transit).map(|byte| format!("{byte:02x}")).join(":")
 }
 
 impl fmt::Display for Route {

@@ -1,17 +1,17 @@
 //! Which members are routed, in standby or blocked.
 
-use crate::{
-    admission::{Local, Member},
-    recall,
-};
 use std::collections::BTreeMap;
-use tombolo_api::local::PeerClusterSpec;
 
 use tombolo_api::{
     condition::Verdict,
-    local::PeerMode,
+    local::{PeerClusterSpec, PeerMode},
     names::{NAMESPACE, PEERS_CONFIG_MAP},
     text,
+};
+
+use crate::{
+    admission::{Local, Member},
+    recall,
 };
 
 pub struct Modes {

@@ -9,10 +9,7 @@ use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, sync::Arc, ti
 
 use anyhow::{Context as _, Result};
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
-use kube::{
-    Api, Client,
-    api::{DeleteParams, PostParams},
-};
+use kube::{Api, Client, api::PostParams};
 use serde_json::json;
 use tokio::{
     sync::watch,
@@ -21,6 +18,7 @@ use tokio::{
 use tombolo_api::{
     condition::{DNS_CONFIGURED, DNS_RESOLVES, Verdict, reason},
     mcs::ZONE,
+    names,
     names::{DNS_SERVICE, MANAGED_LABEL},
 };
 use tombolo_daemon::{
@@ -32,7 +30,7 @@ use self::{
     backoff::Backoff,
     layout::{CONFIG_MAPS, Edit, Maps},
 };
-use crate::{Board, Context, key};
+use crate::{Board, Context};
 
 const NAMESPACE: &str = "kube-system";
 const LEFT_ALONE: &str = "LeftAlone";
@@ -185,9 +183,11 @@ async fn write(client: &Client, maps: &Maps, Edit { map: name, key, text }: Edit
         Some(text) => data.insert(key.into(), text),
         None => data.remove(key),
     };
-    if data.is_empty() && key::is_ours(&map) {
-        return api::delete::<ConfigMap>(client, Some(NAMESPACE), name, &DeleteParams::default())
-            .await;
+    if data.is_empty()
+        && map.binary_data.iter().all(|data| data.is_empty())
+        && names::is_managed(&map)
+    {
+        return api::delete_unchanged(client, &map).await;
     }
     Ok(bounded(api.replace(name, &PostParams::default(), &map)).await.map(drop)?)
 }

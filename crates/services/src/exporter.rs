@@ -10,9 +10,8 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use kube::{ResourceExt, core::object::HasSpec};
 use tombolo_api::{
-    condition::{READY, Verdict},
+    condition::{PREFERENCE_ACCEPTED, READY, Verdict, reason},
     mcs::{CONFLICT, VALID},
-    names::PREFER_ANNOTATION,
     shared::{SharedService, SharedSlice, SharedSliceSpec},
 };
 use tombolo_daemon::{Mirror, Object, Queue, api, lock};
@@ -41,9 +40,9 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue, reports: &Repor
     let Some((export, offer)) = export.zip(offer) else { return published };
 
     let ready = match (&offer, &published) {
-        (Err(invalid), _) => Verdict::bad("Failed", &invalid.message),
+        (Err(invalid), _) => Verdict::bad(reason::FAILED, &invalid.message),
         (Ok(_), Err(error)) => Verdict::bad(
-            "Pending",
+            reason::PENDING,
             format!("the broker lacks the latest changes: {}", api::describe(error)),
         ),
         (Ok(_), Ok(())) => {
@@ -57,7 +56,7 @@ pub async fn reconcile(key: Key<'_>, view: &View, queue: &Queue, reports: &Repor
     let offers = offer.ok().and_then(|own| view.offers(key, Some(own))).unwrap_or_default();
     let mut verdicts = vec![(VALID, valid), (READY, ready), (CONFLICT, merge::conflict(&offers))];
     if let Err(error) = export::preference(&export) {
-        verdicts.push((PREFER_ANNOTATION, Verdict::bad("Ignored", error.to_string())));
+        verdicts.push((PREFERENCE_ACCEPTED, Verdict::bad("Ignored", error.to_string())));
     }
     if let Some(status) = export::status(&export, &verdicts, Timestamp::now())
         && !queue.defer_if_busy(key.to_string())

@@ -1,9 +1,11 @@
 //! Makes one service's local objects match what the set exports.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
-use std::{net::IpAddr, sync::Mutex};
-use tombolo_api::names::CLUSTER_IPS_ANNOTATION;
-use tombolo_daemon::lock;
+use std::{
+    collections::BTreeMap,
+    net::IpAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -13,11 +15,13 @@ use tokio::time::sleep;
 use tombolo_api::{
     condition::{self, READY, Verdict},
     mcs::{ClusterStatus, SOURCE_CLUSTER_LABEL, ServiceImport, ServiceImportStatus, Shape},
+    names,
+    names::CLUSTER_IPS_ANNOTATION,
 };
-use tombolo_daemon::{Mirror, Object, Queue, api};
+use tombolo_daemon::{Mirror, Object, Queue, api, lock};
 
 use crate::{
-    key::{self, Key},
+    key::Key,
     plan::{Offer, import, merge},
     view::View,
     watches::Local,
@@ -38,7 +42,7 @@ pub async fn reconcile(
 ) -> Result<()> {
     let local = &*view.local;
     let found = local.imports.group(&key.to_string()).pop().filter(|import| view.may_write(import));
-    let present = found.clone().filter(|import| key::is_ours(&**import));
+    let present = found.clone().filter(|import| names::is_managed(&**import));
     lock(&addresses.0)
         .extend(present.as_ref().map(|import| (key.to_string(), import.spec.ips.clone())));
     let own = view.own_export(key).and_then(|(_, offer)| offer.ok());
@@ -114,15 +118,18 @@ async fn follow_what_is_known(
     let (present, remote): (Vec<_>, Vec<_>) = ours(&view.local.slices, key)
         .into_iter()
         .partition(|slice| is_from(slice, &view.context.member));
+    let mut others = Vec::new();
     for slice in remote {
         let is_reachable =
             view.context.peers.values().any(|peer| peer.reachable && is_from(&slice, &peer.name));
-        save(&view.local.slices, import::with_reach(&slice, is_reachable), Some(slice)).await?;
+        let wanted = import::with_reach(&slice, is_reachable);
+        others.push(wanted.clone());
+        save(&view.local.slices, wanted, Some(slice)).await?;
     }
     let mut wanted = import::slices(key, &import.spec.shape, &import, own.as_slice(), &[]);
-    let another_is_preferred =
-        !present.is_empty() && present.iter().all(|s| s.ports.iter().all(Vec::is_empty));
-    wanted.values_mut().filter(|_| another_is_preferred).for_each(|slice| slice.ports = None);
+    if import::yields_to(&present, &others) {
+        wanted.values_mut().for_each(|slice| slice.ports = None);
+    }
     sync_slices(&view.local, present, wanted).await
 }
 
@@ -173,11 +180,16 @@ async fn sync_slices(
     let mut outcome = Ok(());
     for mut slice in wanted {
         let old = present.remove(&slice.name_any());
+
         if let Some(old) = &old {
             let ours = std::mem::replace(&mut slice.metadata, old.metadata.clone());
             slice.metadata.labels = ours.labels;
-            import::take_unreachable(&mut slice);
+            import::take_saved_readiness(&mut slice);
             slice.metadata.owner_references = ours.owner_references;
+            // The slice that was to take over may be the one that failed.
+            if outcome.is_err() {
+                slice.ports = slice.ports.or(old.ports.clone());
+            }
             // The API server gives back an empty list for none.
             slice.ports = slice.ports.or(old.ports.clone().filter(Vec::is_empty));
             slice.endpoints = slice.endpoints.or(old.endpoints.clone().filter(Vec::is_empty));
@@ -199,7 +211,7 @@ async fn report(
 ) -> Result<()> {
     let ready = match outcome {
         Ok(()) => Verdict::good(READY, ""),
-        Err(error) => Verdict::bad("Pending", api::describe(error)),
+        Err(error) => Verdict::bad(condition::reason::PENDING, api::describe(error)),
     };
     let old = import.status.clone().unwrap_or_default();
     let status = ServiceImportStatus {
@@ -228,7 +240,11 @@ async fn remove(key: Key<'_>, local: &Local, import: Option<Arc<ServiceImport>>)
 }
 
 fn ours<K: Object>(mirror: &Mirror<K>, key: Key) -> Vec<Arc<K>> {
-    mirror.group(&key.to_string()).into_iter().filter(|object| key::is_ours(&**object)).collect()
+    mirror
+        .group(&key.to_string())
+        .into_iter()
+        .filter(|object| names::is_managed(&**object))
+        .collect()
 }
 
 async fn save<K: Object + PartialEq>(

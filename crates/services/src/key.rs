@@ -4,7 +4,7 @@ use std::fmt;
 
 use kube::{Resource, ResourceExt};
 use sha2::{Digest, Sha256};
-use tombolo_api::{mcs::SERVICE_NAME_LABEL, names::MANAGED_LABEL};
+use tombolo_api::{mcs::SERVICE_NAME_LABEL, names::is_managed};
 
 /// Written `SERVICE.NAMESPACE`. Neither part can hold a dot.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,8 +13,6 @@ pub struct Key<'a> {
     pub namespace: &'a str,
 }
 
-/// Ties an EndpointSlice to a Service, for kube-proxy.
-pub const OWNER_LABEL: &str = "kubernetes.io/service-name";
 pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
 impl<'a> Key<'a> {
@@ -44,16 +42,12 @@ pub fn by_label(object: &impl Resource, label: &str) -> Option<String> {
 
 /// The key of the import for which Tombolo made this Service or slice.
 pub fn of_derived(object: &impl Resource) -> Option<String> {
-    by_label(object, SERVICE_NAME_LABEL).filter(|_| is_ours(object))
+    by_label(object, SERVICE_NAME_LABEL).filter(|_| is_managed(object))
 }
 
 /// The key of an object on the broker.
 pub fn of_shared(object: &impl Resource) -> Option<String> {
     Key::parse(&object.name_any()).map(|key| key.to_string())
-}
-
-pub fn is_ours(object: &impl Resource) -> bool {
-    object.labels().contains_key(MANAGED_LABEL)
 }
 
 /// Short, and fit for a name.

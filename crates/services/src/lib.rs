@@ -5,6 +5,7 @@
 
 mod coredns;
 pub mod dns;
+pub mod endpoints;
 mod exporter;
 mod importer;
 mod key;
@@ -22,12 +23,11 @@ use std::{
     net::IpAddr,
     sync::{Arc, Mutex},
 };
-use tombolo_api::Range;
 
 use kube::Client;
 use tokio::sync::watch;
 use tombolo_api::{
-    Alias, Family,
+    Alias, Family, Range,
     condition::{SERVICE_DISCOVERY, Verdict, reason},
     settings::ServiceSettings,
 };
@@ -35,7 +35,6 @@ use tombolo_daemon::{Task, Wakeup, lock};
 
 pub use self::{
     coredns::{corefile, upstreams},
-    key::OWNER_LABEL,
     plan::export::is_foreign,
     retire::{retire, withdraw},
 };
@@ -80,9 +79,9 @@ pub struct Peer {
     pub service_ranges: Vec<Range>,
     pub reachable: bool,
     /// The broker has lost what this member told it.
-    pub is_forgotten: bool,
+    pub is_behind_on_broker: bool,
     /// It has lost all of it. Unlike an older record, that is nothing that the member can feign.
-    pub is_missing: bool,
+    pub is_forgotten: bool,
 }
 
 /// Conditions for the LocalCluster.

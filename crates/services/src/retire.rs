@@ -6,13 +6,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::{core::v1::Service, discovery::v1::EndpointSlice};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, ObjectList, Patch},
+    api::{DeleteParams, ListParams, ObjectList},
 };
 use serde_json::json;
 use tombolo_api::{
-    condition::{READY, Verdict},
+    condition::{READY, Verdict, reason},
     mcs::{ClusterProperty, ServiceExport, ServiceImport},
-    names::MANAGED_LABEL,
+    names::MANAGED_SELECTOR,
     shared::{SharedService, SharedSlice},
 };
 use tombolo_daemon::{
@@ -38,8 +38,10 @@ async fn mark_exports(client: &Client) -> Result<()> {
     let exports = visible(
         bounded(Api::<ServiceExport>::all(client.clone()).list(&ListParams::default())).await,
     )?;
-    let verdicts =
-        [(READY, Verdict::bad("Pending", "Tombolo's service discovery is off in this cluster"))];
+    let verdicts = [(
+        READY,
+        Verdict::bad(reason::PENDING, "Tombolo's service discovery is off in this cluster"),
+    )];
     let was_ours = |export: &ServiceExport| {
         let mut writers =
             export.managed_fields().iter().filter(|entry| entry.subresource.is_some());
@@ -51,7 +53,9 @@ async fn mark_exports(client: &Client) -> Result<()> {
             client.clone(),
             &export.namespace().unwrap_or_default(),
         );
-        let (name, patch) = (export.name_any(), Patch::Merge(json!({ "status": status })));
+
+        let (name, patch) =
+            (export.name_any(), api::patch_of(&export, json!({ "status": status })));
         found(bounded(exports.patch_status(&name, &api::as_manager(), &patch)).await)?;
     }
     Ok(())
@@ -80,7 +84,7 @@ pub async fn withdraw(Broker { client, namespace }: &Broker) -> Result<()> {
 
 /// Says whether there was anything to delete.
 async fn delete_ours<K: Object>(client: &Client) -> Result<bool> {
-    let ours = ListParams::default().labels(MANAGED_LABEL);
+    let ours = ListParams::default().labels(MANAGED_SELECTOR);
     let mut objects = visible(bounded(Api::<K>::all(client.clone()).list_metadata(&ours)).await)?;
     objects.retain(|object| object.metadata.deletion_timestamp.is_none() && !is_foreign(object));
     let targets: Vec<_> =

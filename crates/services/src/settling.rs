@@ -33,7 +33,7 @@ impl<Former: Clone> Settling<Former> {
         }
         self.0.retain(|namespace, (_, until)| {
             let Some(peer) = peers.get(namespace) else { return false };
-            *until = (!peer.is_forgotten).then(|| until.unwrap_or(now + TIME_TO_PUBLISH));
+            *until = (!peer.is_behind_on_broker).then(|| until.unwrap_or(now + TIME_TO_PUBLISH));
             until.is_none_or(|until| now < until)
         });
         self.0.iter().map(|(namespace, (former, _))| (namespace.clone(), former.clone())).collect()
@@ -51,14 +51,14 @@ mod tests {
     #[test]
     fn the_oldest_view_stands_until_ten_seconds_after_the_broker_knows_the_member_again() {
         let (mut settling, start) = (Settling::new(), Instant::now());
-        let mut at = |second, replaced, is_forgotten| {
+        let mut at = |second, replaced, is_behind_on_broker| {
             let west = Peer {
                 name: "west".into(),
                 service_ranges: Vec::new(),
                 pods: Vec::new(),
                 reachable: true,
-                is_missing: false,
-                is_forgotten,
+                is_forgotten: false,
+                is_behind_on_broker,
             };
             let now = start + Duration::from_secs(second);
             settling.update(replaced, &[("west".into(), west)].into(), now).into_values().next()
@@ -68,7 +68,9 @@ mod tests {
         assert_eq!(at(2, Some("restored"), true), Some("whole"));
         let later = [(99, true), (100, false), (109, false), (110, false)];
         assert_eq!(
-            later.map(|(second, is_forgotten)| at(second, None, is_forgotten).is_some()),
+            later.map(
+                |(second, is_behind_on_broker)| at(second, None, is_behind_on_broker).is_some()
+            ),
             [true, true, true, false]
         );
     }

@@ -13,12 +13,13 @@ use tokio::{sync::watch, time::timeout};
 use tombolo_api::{
     condition::{SERVICE_DISCOVERY, Verdict, reason},
     mcs::{self, ClusterProperty},
+    names,
     names::MANAGED_LABEL,
     settings::Crds,
 };
 use tombolo_daemon::api::{self, apply, bounded, found};
 
-use crate::{Board, Context, key};
+use crate::{Board, Context};
 
 const KARMADA_NAMESPACES: [&str; 2] = ["karmada-cluster", "karmada-system"];
 
@@ -92,7 +93,8 @@ async fn provide_crd(
     // Whoever applies their own version over ours takes it over, though our label stays.
     let is_ours = |crd: &CustomResourceDefinition| {
         let mut writers = crd.managed_fields().iter().filter(|entry| entry.subresource.is_none());
-        key::is_ours(crd) && writers.all(|entry| entry.manager.as_deref() == Some(api::MANAGER))
+        names::is_managed(crd)
+            && writers.all(|entry| entry.manager.as_deref() == Some(api::MANAGER))
     };
     let is_outdated =
         |old: &CustomResourceDefinition| is_ours(old) && old.spec.versions != crd.spec.versions;
@@ -112,7 +114,7 @@ async fn provide_crd(
 async fn set_property(client: &Client, name: &str, value: &str) -> Result<()> {
     let properties = Api::<ClusterProperty>::all(client.clone());
     let present = found(bounded(properties.get(name)).await)?;
-    if present.is_none_or(|present| key::is_ours(&present) && present.spec.value != value) {
+    if present.is_none_or(|present| names::is_managed(&present) && present.spec.value != value) {
         let property = json!({ "metadata": { "labels": { MANAGED_LABEL: "true" } }, "spec": { "value": value } });
         apply(&properties, name, property).await?;
     }

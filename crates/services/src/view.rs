@@ -4,14 +4,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
-use tombolo_api::mcs::ServiceImport;
 
 use kube::ResourceExt;
 use tombolo_api::{
     Alias, Family,
     condition::Verdict,
     limits,
-    mcs::{SOURCE_CLUSTER_LABEL, ServiceExport},
+    mcs::{SOURCE_CLUSTER_LABEL, ServiceExport, ServiceImport},
+    names,
 };
 
 use crate::{
@@ -42,9 +42,9 @@ impl View {
         let export = export
             .filter(|e| !export::is_foreign(&**e) && e.metadata.deletion_timestamp.is_none())?;
         let service =
-            local.services.group(&group).into_iter().find(|service| !key::is_ours(&**service));
+            local.services.group(&group).into_iter().find(|service| !names::is_managed(&**service));
         let mut slices = local.slices.group(&group);
-        slices.retain(|slice| !key::is_ours(&**slice));
+        slices.retain(|slice| !names::is_managed(&**slice));
         let allowed = self
             .context
             .settings
@@ -112,7 +112,8 @@ impl View {
     }
 
     pub fn may_write(&self, import: &ServiceImport) -> bool {
-        (key::is_ours(import) || self.context.settings.take_over) && !export::is_foreign(import)
+        (names::is_managed(import) || self.context.settings.take_over)
+            && !export::is_foreign(import)
     }
 
     /// Why this cluster makes no import of a service, whoever exports it.
@@ -174,7 +175,7 @@ impl View {
     fn is_orphaned(&self, group: &str) -> bool {
         let peers = self.context.peers.iter();
         let mut unknown = peers
-            .filter(|(namespace, peer)| peer.is_missing && !self.former.contains_key(*namespace));
+            .filter(|(namespace, peer)| peer.is_forgotten && !self.former.contains_key(*namespace));
         unknown.any(|(_, peer)| {
             let slices = self.local.slices.group(group);
             peer.reachable

@@ -16,13 +16,14 @@ use tokio::{
 };
 use tombolo_api::{
     mcs::{ServiceExport, ServiceImport},
+    names::SLICE_SERVICE_LABEL,
     shared::{SharedService, SharedSlice},
 };
 use tombolo_daemon::{Grouping, Mirror, Object, OnBreak, Queue, Wakeup, lock};
 
 use crate::{
     Board, Broker, Context, exporter, importer,
-    key::{self, Key, OWNER_LABEL},
+    key::{self, Key},
     set_aside::SetAside,
     settling::Settling,
     view::View,
@@ -148,7 +149,7 @@ impl Local {
             services: grouping
                 .mirror(|service| key::of_derived(service).or_else(|| key::by_name(service))),
             slices: grouping.mirror(|slice| {
-                key::of_derived(slice).or_else(|| key::by_label(slice, OWNER_LABEL))
+                key::of_derived(slice).or_else(|| key::by_label(slice, SLICE_SERVICE_LABEL))
             }),
             namespaces: Mirror::all(client, loaded, OnBreak::Reload),
         }

@@ -6,17 +6,22 @@
 #[path = "../tests/kernel/end.rs"]
 mod end;
 
-use std::io::{self, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{
+    env, fs,
+    io::{self, Write},
+    net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
-use tombolo_lab::figures::{Estimate, Usage, interleave};
-use tombolo_lab::{Host, Network};
+use tombolo_lab::{
+    Host, Network,
+    figures::{Estimate, Usage, interleave},
+};
 use tombolo_wireguard::Engine;
 use wireguard_control::{DeviceUpdate, PeerConfigBuilder};
 

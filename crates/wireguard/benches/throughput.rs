@@ -11,18 +11,18 @@ mod report;
 #[path = "throughput/testbed.rs"]
 mod testbed;
 
-use std::ops::RangeInclusive;
-use std::time::Duration;
-use std::{env, thread};
+use std::{env, ops::RangeInclusive, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 use tombolo_lab::Host;
 use tombolo_wireguard::Engine;
 
-use crate::end::End;
-use crate::report::{Contender, Metric, Report};
-use crate::testbed::Testbed;
+use crate::{
+    end::End,
+    report::{Contender, Metric, Report},
+    testbed::Testbed,
+};
 
 /// The engine's figure, divided by wireguard-go's.
 const TARGETS: [(Metric, RangeInclusive<f64>); 6] = [

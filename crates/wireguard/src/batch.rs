@@ -1,17 +1,17 @@
 //! Moves one batch of packets between the TUN device and the peers.
 
-use std::io;
-use std::sync::mpsc::SyncSender;
-use std::time::Instant;
+use std::{io, sync::mpsc::SyncSender, time::Instant};
 
 use bytes::BytesMut;
 use gotatun::packet::Packet;
 
-use crate::arena::Arena;
-use crate::host::{MAX_DATAGRAM, Queue, Socket, Sockets};
-use crate::offload;
-use crate::protocol::{Datagram, MessageKind};
-use crate::workers::Shared;
+use crate::{
+    arena::Arena,
+    host::{MAX_DATAGRAM, Queue, Socket, Sockets},
+    offload,
+    protocol::{Datagram, MessageKind},
+    workers::Shared,
+};
 
 /// One thread's buffers. Its methods say whether the batch was full, so that more is likely waiting.
 pub struct Batch<'a> {

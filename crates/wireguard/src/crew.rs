@@ -4,19 +4,23 @@
 //! source has one thread at a time, so order is kept. One thread serves them all, which spares an answer the waking
 //! of another. It lends the sources that are busy to helpers, while there are cores for them.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::mpsc::SyncSender;
-use std::thread::{self, Scope};
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::mpsc::SyncSender,
+    thread::{self, Scope},
+    time::{Duration, Instant},
+};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use parking_lot::Mutex;
 
-use crate::batch::Batch;
-use crate::host::{Flag, Queue, Socket, Sockets, wait};
-use crate::protocol::Datagram;
-use crate::workers::Shared;
+use crate::{
+    batch::Batch,
+    host::{Flag, Queue, Socket, Sockets, wait},
+    protocol::Datagram,
+    workers::Shared,
+};
 
 struct Crew<'a> {
     shared: &'a Shared,

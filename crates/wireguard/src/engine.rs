@@ -1,19 +1,23 @@
 //! Starting and stopping an engine.
 
-use std::io;
-use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
 
 use gotatun::noise::TimerParams;
 use parking_lot::RwLock;
 
-use crate::crew;
-use crate::host::{Flag, Tun, Underlay};
-use crate::protocol::Device;
-use crate::uapi::{self, SocketFile};
-use crate::workers::{self, Shared};
+use crate::{
+    crew,
+    host::{Flag, Tun, Underlay},
+    protocol::Device,
+    uapi::{self, SocketFile},
+    workers::{self, Shared},
+};
 
 /// A running WireGuard device. Dropping it removes the device and its configuration socket.
 pub struct Engine {

@@ -2,18 +2,20 @@
 //!
 //! Locks are taken once a batch, and always in the order sockets, device, peer.
 
-use std::io;
-
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::{Duration, Instant},
+};
 
 use nix::errno::Errno;
 use parking_lot::RwLock;
 
-use crate::host::{Flag, Tun, Underlay};
-
-use crate::protocol::{Datagram, Device};
-use crate::uapi::{self, Request};
+use crate::{
+    host::{Flag, Tun, Underlay},
+    protocol::{Datagram, Device},
+    uapi::{self, Request},
+};
 
 pub struct Shared {
     pub tun: Tun,

@@ -134,6 +134,7 @@ gateway:
   # Change it, and the gateways replace their WireGuard keys, one at a time.
   keyGeneration: 0
   # A Service of type LoadBalancer for each gateway, whose address is offered to other clusters.
+  # If you label or pin the gateways yourself, set count to the highest slot plus one.
   loadBalancer:
     enabled: false
     className: ""
@@ -143,6 +144,8 @@ gateway:
     requests: {cpu: 100m, memory: 48Mi}
 
 routeAgent:
+  # How many are replaced at once. Traffic goes on meanwhile. Nodes that are down count too.
+  maxUnavailable: 25%
   priorityClassName: system-node-critical
   # If you set a memory limit, allow 256Mi: beside a large kube-proxy rule set, nft and iptables
   # need much more than the agent itself.

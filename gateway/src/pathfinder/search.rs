@@ -212,7 +212,7 @@ impl Search {
         }
         self.round += 1;
         let millis = match (self.is_live(), self.round) {
-            (false, ..40) => 200,
+            (false, ..40) => 250,
             (true, ..5) => 1000,
             _ if self.direct_endpoint().is_none() => 2000,
             _ if self.endpoint.is_some_and(|(_, rank)| rank == Rank::Public) => 10_000,

@@ -10,15 +10,14 @@ use k8s_openapi::api::{
 use kube::{Api, Client, ResourceExt, api::ListParams, core::NamespaceResourceScope};
 use tombolo_api::{
     mcs::{DERIVED_SERVICE_ANNOTATION, SERVICE_NAME_LABEL, ServiceExport, ServiceImport},
-    names::MANAGED_LABEL,
+    names::{SLICE_SERVICE_LABEL, check_object_name, is_managed},
 };
 use tombolo_daemon::{
     Object,
     api::{bounded, found},
 };
-use tombolo_services::OWNER_LABEL;
 
-use crate::{export::check_names, installation};
+use crate::installation;
 
 #[derive(Default)]
 pub struct Chain {
@@ -48,15 +47,14 @@ impl Chain {
             "the name and -n give different namespaces: leave -n out"
         );
         let namespace = in_name.or(namespace.as_deref()).unwrap_or(client.default_namespace());
-        check_names(given, namespace)?;
+        check_object_name(given).and(check_object_name(namespace))?;
 
         let karmadas: Option<Service> =
             get(client, namespace, given).await?.filter(|_| given.starts_with(KARMADA_PREFIX));
         let name =
             given.strip_prefix(KARMADA_PREFIX).filter(|_| karmadas.is_some()).unwrap_or(given);
         let mut chain = Self::around(client, namespace, name).await?;
-        let ours =
-            chain.import.as_ref().filter(|import| import.labels().contains_key(MANAGED_LABEL));
+        let ours = chain.import.as_ref().filter(|import| is_managed(*import));
         let front = match (
             karmadas,
             ours.and_then(|import| import.annotations().get(DERIVED_SERVICE_ANNOTATION)),
@@ -122,8 +120,8 @@ impl Chain {
 
     async fn put_in_front(&mut self, client: &Client, front: Option<Service>) -> Result<()> {
         if let Some(service) = &front {
-            let its_own =
-                ListParams::default().labels(&format!("{OWNER_LABEL}={}", service.name_any()));
+            let its_own = ListParams::default()
+                .labels(&format!("{SLICE_SERVICE_LABEL}={}", service.name_any()));
             self.slices = bounded(Api::namespaced(client.clone(), &self.namespace).list(&its_own))
                 .await?
                 .items;

@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 use serde_json::json;
-use tombolo_api::{names::MANAGED_LABEL, text};
+use tombolo_api::{names::is_managed, text};
 
 use super::Chain;
 use crate::finding::{Check, Finding};
@@ -33,7 +33,7 @@ pub fn mismatch(chain: &Chain, service: &Service, port: &ServicePort) -> Option<
     // Tombolo takes the ports off the slices that are not to serve.
     if offered.is_empty()
         || offered.iter().any(|other| is_joined(port, other))
-        || service.labels().contains_key(MANAGED_LABEL)
+        || is_managed(service)
     {
         return None;
     }

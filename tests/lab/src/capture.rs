@@ -35,6 +35,22 @@ impl Capture {
 
     /// Ends the capture and returns it in pcap format. Fails if the kernel dropped any packet from it.
     pub fn finish(mut self) -> Result<Vec<u8>> {
+        self.stop()?;
+        self.tcpdump.stdout_bytes()
+    }
+
+    /// Ends the capture, and says how many packets it has.
+    pub fn count(mut self) -> Result<usize> {
+        self.stop()?;
+        let report = self.tcpdump.stderr();
+        let count = report
+            .lines()
+            .rev()
+            .find_map(|line| line.strip_suffix(" captured")?.split(' ').next()?.parse().ok());
+        count.with_context(|| format!("tcpdump has printed no count: {report}"))
+    }
+
+    fn stop(&mut self) -> Result<()> {
         let Counters { seen, dropped, .. } = self.counters()?;
         ensure!(dropped == 0, "the capture lost {dropped} of {seen} packets: narrow its filter");
         // Timing out is no error: `seen` counts loopback packets twice, and those from before the filter was set.
@@ -48,7 +64,7 @@ impl Capture {
             "tcpdump failed: {}",
             self.tcpdump.stderr()
         );
-        self.tcpdump.stdout_bytes()
+        Ok(())
     }
 
     fn counters(&self) -> Result<Counters> {

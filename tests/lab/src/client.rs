@@ -1,12 +1,12 @@
 //! Running kubectl, helm and the like against the lab, and never against the user's own clusters.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use crate::Host;
-use crate::folder::Folder;
-use crate::site::WORKSTATION;
+use crate::{Host, folder::Folder, site::WORKSTATION};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Client {

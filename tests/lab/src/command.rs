@@ -1,8 +1,10 @@
 //! Running a command to its end.
 
-use std::ffi::OsStr;
-use std::io::{Seek, Write};
-use std::process::Command;
+use std::{
+    ffi::OsStr,
+    io::{Seek, Write},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 

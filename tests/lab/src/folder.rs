@@ -8,15 +8,20 @@
 //! | `boot/`, `images/`, `pki/`, `guests/`, `kubeconfig` | what a lab's machines and users read |
 //! | `scratch/` | the user's files |
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
-use crate::command::{Run, local};
-use crate::{Host, tools};
+use crate::{
+    Host,
+    command::{Run, local},
+    tools,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(PathBuf);

@@ -1,17 +1,22 @@
 //! A place to run things.
 
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::net::Ipv4Addr;
-use std::path::PathBuf;
-use std::process::Command;
-use std::thread;
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    net::Ipv4Addr,
+    path::PathBuf,
+    process::Command,
+    thread,
+};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 
-use crate::command::{Run, local};
-use crate::{Capture, Process, wait};
+use crate::{
+    Capture, Process,
+    command::{Run, local},
+    wait,
+};
 
 /// A network namespace, or a whole node. The handle stays valid when the node reboots.
 #[derive(Clone, Debug)]

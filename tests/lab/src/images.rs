@@ -1,14 +1,13 @@
 //! The images that every node has.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
-use crate::command::Run;
-use crate::folder::Folder;
-use crate::machine::write_file;
-use crate::{Host, in_parallel, tools};
+use crate::{Host, command::Run, folder::Folder, in_parallel, machine::write_file, tools};
 
 const BASE_IMAGES: [&str; 3] = ["pause", "busybox", "coredns"];
 

@@ -1,18 +1,21 @@
 //! Delay and loss on a router, in user space, for kernels without netem.
 
-use std::collections::VecDeque;
-use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    os::fd::AsFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, poll};
 use tun_rs::{DeviceBuilder, SyncDevice};
 
-use crate::Host;
-use crate::site::sysctl;
+use crate::{Host, site::sysctl};
 
 /// It ends when this is dropped.
 #[derive(Debug)]

@@ -1,14 +1,10 @@
 //! A lab that has outlived the process that started it.
 
-use std::ffi::OsStr;
-use std::path::Path;
-use std::process::Command;
+use std::{ffi::OsStr, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::client::Client;
-use crate::folder::Folder;
-use crate::{Host, images};
+use crate::{Host, client::Client, folder::Folder, images};
 
 /// The lab that [`Lab::keep`](crate::Lab::keep) left up.
 #[derive(Debug)]

@@ -1,17 +1,15 @@
 //! Several clusters around one WAN.
 
-use std::ffi::OsStr;
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use std::{ffi::OsStr, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::client::Client;
-use crate::cluster::pki::write_kubeconfig;
-use crate::command::{Run, local};
 use crate::{
-    Cluster, ClusterSpec, Host, KeptLab, Network, images, in_parallel, machine, site, tools,
+    Cluster, ClusterSpec, Host, KeptLab, Network,
+    client::Client,
+    cluster::pki::write_kubeconfig,
+    command::{Run, local},
+    images, in_parallel, machine, site, tools,
 };
 
 /// Running clusters. They go when this is dropped or this process dies, unless they are [kept](Self::keep).

@@ -25,17 +25,19 @@ use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
 
-pub use crate::capture::Capture;
-pub use crate::cluster::{Cluster, Guest, GuestSpec, Pod};
-pub use crate::command::Run;
-pub use crate::host::Host;
-pub use crate::impairment::Impairment;
-pub use crate::kept::KeptLab;
-pub use crate::lab::Lab;
-pub use crate::network::Network;
-pub use crate::process::Process;
-pub use crate::spec::{ClusterSpec, Cni, ProxyMode};
-pub use crate::wait::{in_parallel, trace, wait_for};
+pub use crate::{
+    capture::Capture,
+    cluster::{Cluster, Guest, GuestSpec, Pod},
+    command::Run,
+    host::Host,
+    impairment::Impairment,
+    kept::KeptLab,
+    lab::Lab,
+    network::Network,
+    process::Process,
+    spec::{ClusterSpec, Cni, ProxyMode},
+    wait::{in_parallel, trace, wait_for},
+};
 
 /// How long the lab waits for any one thing. A busy machine must not fail a test.
 const PATIENCE: Duration = Duration::from_secs(180);

@@ -1,16 +1,21 @@
 //! A host with processes, mounts and a disk of its own: a node or a control plane.
 
-use std::fs::{self, Permissions};
-use std::net::Ipv4Addr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, Permissions},
+    net::Ipv4Addr,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::{Run, local};
-use crate::folder::Folder;
-use crate::site::Site;
-use crate::{Host, PATIENCE, wait_for};
+use crate::{
+    Host, PATIENCE,
+    command::{Run, local},
+    folder::Folder,
+    site::Site,
+    wait_for,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Machine {

@@ -1,14 +1,19 @@
 //! Hosts and cables.
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::{Run, local};
-use crate::folder::Folder;
-use crate::{Host, in_parallel};
+use crate::{
+    Host,
+    command::{Run, local},
+    folder::Folder,
+    in_parallel,
+};
 
 /// A set of hosts with no way out. They and their processes go when this is dropped, or when this process dies.
 #[derive(Debug)]

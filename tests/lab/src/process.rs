@@ -1,17 +1,19 @@
 //! A program that runs in the background.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::{
+    fs::File,
+    os::unix::{fs::FileExt, process::CommandExt},
+    process::{Child, Command, ExitStatus, Stdio},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
 
-use crate::command::describe;
-use crate::wait_for;
+use crate::{command::describe, wait_for};
 
 /// A background program. Dropping it kills the program and its children.
 #[derive(Debug)]

@@ -4,10 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Result;
 
-use crate::Host;
-use crate::command::Run;
-use crate::folder::Folder;
-use crate::network::{cable, create_namespace};
+use crate::{
+    Host,
+    command::Run,
+    folder::Folder,
+    network::{cable, create_namespace},
+};
 
 /// The Nth site has the LAN 172.18.N.0/24 and the uplink 172.19.N.0/24.
 /// With IPv6, it also has fd18:N::/64 and fd19:N::/64.

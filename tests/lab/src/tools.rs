@@ -1,8 +1,10 @@
 //! Where `scripts/tools` puts the lab's programs.
 
-use std::env;
-use std::ffi::OsString;
-use std::path::{self, PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    path::{self, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 

@@ -1,7 +1,9 @@
 //! Waiting for conditions and for threads.
 
-use std::time::{Duration, Instant};
-use std::{panic, thread};
+use std::{
+    panic, thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 

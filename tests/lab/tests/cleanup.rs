@@ -1,14 +1,12 @@
 //! The lab leaves the machine as it found it, however its owner ends.
 
-use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::PathBuf;
-use std::process::Command;
-use std::time::Duration;
+use std::{
+    collections::BTreeSet, fs, os::unix::fs::symlink, path::PathBuf, process::Command,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::killpg;
-use nix::unistd::Pid;
+use nix::{sys::signal::killpg, unistd::Pid};
 use tempfile::TempDir;
 use tombolo_lab::{ClusterSpec, Lab, Network, Process, Run, Signal, tools, wait_for};
 
@@ -25,9 +23,9 @@ fn a_running_lab_changes_no_link_route_rule_or_sysctl_of_the_machine() -> Result
     east.reboot_node(1)?;
     assert_eq!(east.node(1).sh("ip route show 192.0.2.0/24; cat /var/lib/note")?, "kept\n");
     assert_eq!(east.pod("web")?.exec(&["wget", "-qO-", "127.0.0.1"])?, "east/web");
-    let changes: Vec<_> =
-        machine_state()?.lines().filter(|line| !before.contains(line)).map(String::from).collect();
-    assert_eq!(changes, [""; 0]);
+    let after = machine_state()?;
+    let [before, after] = [&before, &after].map(|state| BTreeSet::from_iter(state.lines()));
+    assert_eq!(&before ^ &after, BTreeSet::new());
 
     let traces = Traces::of(lab.dir().parent().context("the lab has no folder")?.to_owned())?;
     drop(lab);

@@ -1,8 +1,6 @@
 //! Bare hosts.
 
-use std::net::UdpSocket;
-use std::path::Path;
-use std::time::Duration;
+use std::{net::UdpSocket, path::Path, time::Duration};
 
 use anyhow::Result;
 use tombolo_lab::{Network, Signal};

@@ -10,7 +10,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-
 use serde_json::{Value, json};
 use tombolo_lab::{ClusterSpec, figures::Usage};
 use tombolo_scenarios::{Set, api::Api, equal, eventually, kernel::Routes, report, time_until};

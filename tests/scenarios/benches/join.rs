@@ -1,10 +1,10 @@
 //! How long a join takes, from a worker's pod to a worker's pod, with the image loaded.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use tombolo_lab::ClusterSpec;
-use tombolo_scenarios::{Set, eventually, percentile, traffic};
+use tombolo_scenarios::{Set, eventually, report, traffic};
 
 const TRIALS: usize = 5;
 
@@ -31,11 +31,7 @@ fn main() -> Result<()> {
     }
     let mut met = true;
     for (since, samples, limit) in [("starting", from_start, 30), ("returning", from_return, 5)] {
-        let (median, worst) = (percentile(&samples, 0.5), percentile(&samples, 1.0));
-        println!(
-            "From join {since} to the first ping: median {median:.2?}, worst {worst:.2?} of {TRIALS} (limit {limit} s)"
-        );
-        met &= worst <= Duration::from_secs(limit);
+        met &= report(&format!("From join {since} to the first ping"), &samples, [limit * 1000; 2]);
     }
     ensure!(met, "a limit was missed");
     Ok(())

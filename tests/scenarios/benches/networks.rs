@@ -2,10 +2,9 @@
 //! MTU; and what an alias costs.
 
 use std::time::{Duration, Instant};
-use tombolo_lab::figures::Estimate;
 
 use anyhow::{Result, ensure};
-use tombolo_lab::{ClusterSpec, Pod, Signal, in_parallel};
+use tombolo_lab::{ClusterSpec, Pod, Signal, figures::Estimate, in_parallel};
 use tombolo_scenarios::{
     PATIENCE, Set, contains, equal, eventually,
     flows::Flows,

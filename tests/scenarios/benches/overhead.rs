@@ -6,9 +6,8 @@ use tombolo_lab::{
     ClusterSpec, Pod,
     figures::{Estimate, interleave},
 };
-use tombolo_scenarios::equal;
 use tombolo_scenarios::{
-    PATIENCE, Set, contains, eventually, kernel, overlay,
+    PATIENCE, Set, contains, equal, eventually, kernel, overlay,
     stage::{self, AGENT, GATEWAY, Staged},
     traffic, trials,
 };
@@ -73,7 +72,7 @@ fn remove_tombolo(set: &Set) -> Result<Vec<Staged<'static>>> {
         cluster.node(1).sh("nft delete table inet tombolo-gateway")?;
         for node in 1..=3 {
             frozen.push(stage::frozen(cluster, node, AGENT)?);
-            cluster.node(node).sh("nft delete table inet tombolo; for rule in $(seq 99 104); do while ip rule delete pref $rule 2>/dev/null; do :; done; done")?;
+            cluster.node(node).sh("nft delete table inet tombolo; for rule in $(seq 101 106); do while ip rule delete pref $rule 2>/dev/null; do :; done; done")?;
         }
     }
     Ok(frozen)

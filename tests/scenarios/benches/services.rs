@@ -48,6 +48,8 @@ fn main() -> Result<()> {
         ("many", Bench::many_at_once),
     ];
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let names = parts.map(|(name, _)| name);
+    ensure!(only.as_deref().is_none_or(|only| names.contains(&only)), "choose from {names:?}");
     let mut met = true;
     for (_, part) in parts.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name))
     {

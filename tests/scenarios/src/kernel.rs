@@ -1,10 +1,11 @@
 //! Tombolo's share of a node's kernel: reading it, watching it, and damaging it.
 
-use anyhow::Result;
 use std::{
     thread,
     time::{Duration, Instant},
 };
+
+use anyhow::Result;
 use tombolo_lab::{Host, Pod, Process};
 
 use crate::{contains, eventually};
@@ -25,7 +26,7 @@ pub const DAMAGE: [(&str, &str); 12] = [
         "cd /proc/sys/net/ipv4/conf; echo 1 >tombolo.1/rp_filter; echo 0 >tombolo-wg1/forwarding",
     ),
     ("routes", "for table in 7100 7101 7102 7103; do ip route flush table $table; done"),
-    ("rules", "for priority in 100 101 102 103 104; do ip rule delete pref $priority; done"),
+    ("rules", "for priority in 102 103 104 105 106; do ip rule delete pref $priority; done"),
     ("WireGuard peer", "wg set tombolo-wg1 peer $(wg show tombolo-wg1 peers | head -1) remove"),
     ("iptables-legacy", "iptables-legacy -F FORWARD"),
     // The lab's flannel and, for half a minute, kube-proxy would not put their own rules back.
@@ -46,10 +47,16 @@ pub struct Routes {
 
 /// Each line of a node's network state that is Tombolo's.
 pub fn state(node: &Host) -> Result<String> {
-    node.sh("{ ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
-           ip -6 rule; ip -6 route show table all | grep \"table 710\"; ip6tables-nft -S
-           ! grep -q filter /proc/net/ip_tables_names || iptables-legacy -S
-         } 2>/dev/null | grep -E 'tombolo|(table|lookup) 710[0-9]' | grep -v KUBE- | sort")
+    let all = node.sh("ip -br link; ip rule; ip -4 route show table all; nft list tables; iptables-nft -S
+                       ip -6 rule; ip -6 route show table all | sed -n '/table 710/p'; ip6tables-nft -S
+                       ! grep -qs filter /proc/net/ip_tables_names || iptables-legacy -w -S")?;
+    let is_ours = |line: &&str| {
+        ["tombolo", "table 710", "lookup 710"].iter().any(|mark| line.contains(mark))
+            && !line.contains("KUBE-")
+    };
+    let mut lines = Vec::from_iter(all.lines().filter(is_ours).map(|line| format!("{line}\n")));
+    lines.sort();
+    Ok(lines.concat())
 }
 
 /// [`state`], and all else that [`DAMAGE`] touches.

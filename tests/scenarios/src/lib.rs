@@ -17,9 +17,9 @@ use std::{
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
-use tombolo_lab::figures::Estimate;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use tombolo_lab::figures::Estimate;
 
 pub use self::set::{IMAGE, Set};
 
@@ -53,8 +53,19 @@ pub fn equal<T: PartialEq<U> + std::fmt::Debug, U: std::fmt::Debug>(
 pub fn refused<T: std::fmt::Debug>(result: Result<T>, expected: &str) -> Result<()> {
     match result {
         Ok(value) => bail!("expected a failure with {expected:?}, but got {value:?}"),
-        Err(error) => contains(&format!("{error:#}"), expected),
+        Err(error) => {
+            // The words of the command itself prove nothing.
+            let text = format!("{error:#}");
+            contains(text.split_once("` failed").map_or(&text, |(_, printed)| printed), expected)
+        }
     }
+}
+
+/// Passes if an API server has answered kubectl, and refused its credential.
+pub fn is_denied(result: Result<String>) -> Result<()> {
+    let refusal = result.err().context("the credential works")?.to_string();
+    ensure!(refusal.contains("Forbidden") || refusal.contains("logged in"), refusal);
+    Ok(())
 }
 
 /// Polls without the pauses that would be part of the figure.
@@ -72,17 +83,17 @@ pub fn trials(default: usize) -> usize {
 
 /// Prints the median and the worst of `samples`, and says whether they are within these limits.
 pub fn report(what: &str, samples: &[Duration], limit_millis: [u64; 2]) -> bool {
-    let figures = [0.5, 1.0].map(|fraction| percentile(samples, fraction));
+    let millis = |time: &Duration| time.as_secs_f64() * 1e3;
     let (median, worst) =
-        (Estimate::of(samples.iter().map(|time| time.as_secs_f64() * 1e3)), figures[1].as_millis());
+        (Estimate::of(samples.iter().map(millis)), millis(&percentile(samples, 1.0)));
     println!(
-        "{what}: median {median:.0} ms, worst {worst} ms of {} (targets: {limit_millis:?} ms)",
+        "{what}: median {median:.0} ms, worst {worst:.0} ms of {} (targets: {limit_millis:?} ms)",
         samples.len()
     );
-    figures
+    [median.median, worst]
         .into_iter()
         .zip(limit_millis)
-        .all(|(figure, limit)| figure <= Duration::from_millis(limit))
+        .all(|(figure, limit)| figure <= limit as f64)
 }
 
 /// The value at `fraction` of the way through `samples`, once they are sorted.

@@ -7,6 +7,12 @@ pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpoints
 pub const EXPORTS: &str = "/apis/multicluster.x-k8s.io/v1beta1/namespaces/default/serviceexports";
 pub const IMPORTS: &str = "/apis/multicluster.x-k8s.io/v1beta1/namespaces/default/serviceimports";
 
+/// `object`, with each field of `changes` in place of its own.
+pub fn with(mut object: Value, changes: &Value) -> Value {
+    changes.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    object
+}
+
 pub fn service(name: &str, spec: Value) -> Value {
     json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": name }, "spec": spec })
 }

@@ -7,11 +7,10 @@ use std::{
     sync::{Mutex, PoisonError},
     time::Instant,
 };
-use tombolo_lab::figures::Usage;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, in_parallel, trace};
+use tombolo_lab::{Cluster, ClusterSpec, Lab, Pod, Run, figures::Usage, in_parallel, trace};
 
 use crate::{contains, equal, eventually, kernel, repository};
 

@@ -1,6 +1,9 @@
 //! Faults that end when their guard is dropped, so that the next scenario finds a sound lab.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicU32, Ordering},
+};
 
 use anyhow::Result;
 use nix::{sys::signal::kill, unistd::Pid};
@@ -47,10 +50,20 @@ pub fn firewall(host: &Host, chains: &str) -> Result<Staged<'static>> {
     )
 }
 
+static NOT_UNDONE: Mutex<Option<anyhow::Error>> = Mutex::new(None);
+
+/// Fails if a fault has stayed since the last call. The next scenario would get the blame for it.
+pub fn all_were_undone() -> Result<()> {
+    let left = NOT_UNDONE.lock().unwrap_or_else(PoisonError::into_inner).take();
+    left.map_or(Ok(()), |error| Err(error.context("cannot undo a staged fault")))
+}
+
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         if let Err(error) = self.0() {
+            let mut left = NOT_UNDONE.lock().unwrap_or_else(PoisonError::into_inner);
             eprintln!("cannot undo a staged fault: {error:#}");
+            left.get_or_insert(error);
         }
     }
 }

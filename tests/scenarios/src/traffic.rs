@@ -46,7 +46,9 @@ pub fn get_from(from: &Host, to: impl Into<SocketAddr>, path: &str) -> Result<St
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
     let mut answer = String::new();
     stream.read_to_string(&mut answer).with_context(|| format!("from {} to {to}", from.name()))?;
-    Ok(answer.split_once("\r\n\r\n").context("that is no HTTP answer")?.1.to_owned())
+    let (head, body) = answer.split_once("\r\n\r\n").context("that is no HTTP answer")?;
+    ensure!(head.split(' ').nth(1) == Some("200"), "{to}{path} answers {answer}");
+    Ok(body.to_owned())
 }
 
 /// Enough connections to take every path, each of which must bring `expected`.

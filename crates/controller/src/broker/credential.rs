@@ -9,14 +9,11 @@ use k8s_openapi::{
         core::v1::{Secret, ServiceAccount},
     },
 };
-use kube::{
-    Api, Client,
-    api::{ObjectMeta, Patch, PatchParams, PostParams},
-};
+use kube::{Api, Client, api::PostParams};
 use serde::{Deserialize, Serialize};
 use tombolo_api::{
     invitation::{Invitation, Token},
-    names::{CREDENTIAL_SECRET, RELEASE},
+    names::CREDENTIAL_SECRET,
 };
 use tombolo_daemon::api::{self, bounded};
 
@@ -34,6 +31,7 @@ pub struct Credential {
     pub expires: Timestamp,
 }
 
+const VERSION: u32 = 1;
 const KEY: &str = "credential.json";
 /// The API server may grant less.
 const LIFE: SignedDuration = SignedDuration::from_hours(91 * 24);
@@ -57,7 +55,7 @@ impl Credential {
 
     pub(crate) fn in_secret(secret: &Secret) -> Option<Self> {
         let stored: Self = serde_json::from_slice(&secret.data.as_ref()?.get(KEY)?.0).ok()?;
-        (stored.version == first_version()).then_some(stored)
+        (stored.version == VERSION).then_some(stored)
     }
 
     /// Asks the `broker` for a token of the account that `invitation` names. It ends with the Secret that it is `bound` to.
@@ -89,7 +87,7 @@ impl Credential {
             .context("the broker granted no token")?;
         let now = Timestamp::now();
         Ok(Self {
-            version: first_version(),
+            version: VERSION,
             cluster_set: invitation.cluster_set.clone(),
             namespace: invitation.namespace.clone(),
             service_account: account.clone(),
@@ -105,12 +103,9 @@ impl Credential {
         invitation: &Invitation,
     ) -> Result<Self> {
         let credential = Self::request(broker, invitation, LIFE, None).await?;
-        let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&credential)?))];
-        let metadata = ObjectMeta { name: Some(CREDENTIAL_SECRET.into()), ..Default::default() };
-        let patch =
-            Patch::Apply(Secret { metadata, data: Some(data.into()), ..Default::default() });
-        let params = PatchParams::apply(RELEASE).force();
-        bounded(api::ours::<Secret>(local).patch(CREDENTIAL_SECRET, &params, &patch)).await?;
+        let secret =
+            serde_json::json!({ "data": { KEY: ByteString(serde_json::to_vec(&credential)?) } });
+        api::apply(&api::ours::<Secret>(local), CREDENTIAL_SECRET, secret).await?;
         Ok(credential)
     }
 }

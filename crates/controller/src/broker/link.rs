@@ -15,7 +15,7 @@ use tombolo_api::{
 };
 use tombolo_daemon::{Task, Wakeup, api};
 
-use super::{Credential, Roster, Session, session::unreachable};
+use super::{Credential, Roster, Session, session::failed};
 
 pub struct Link {
     pub invitation: Invitation,
@@ -129,10 +129,22 @@ impl Keeper {
                     .is_ok();
             }
             let intent = self.intent.borrow_and_update().clone();
-            let written = carry_out(intent, &session, &mut services_are_withdrawn).await;
-            written.map_err(|error| unreachable(&self.invitation, &api::describe(&error)))?;
-            self.publish(session.roster(&self.cluster_uid));
+            let advertises = matches!(intent, Intent::Advertise { .. });
+            let refusal = match carry_out(intent, &session, &mut services_are_withdrawn).await {
+                Ok(()) => None,
+                // The session must last, since only a roster lets the leader correct what was refused.
+                Err(error) if advertises && api::is_refusal(&error) => {
+                    session.check().await?;
+                    Some(api::describe(&error))
+                }
+                Err(error) => return Err(failed(&self.invitation, &error)),
+            };
+            let is_refused = refusal.is_some();
+            self.publish(
+                session.roster(&self.cluster_uid).map(|roster| Roster { refusal, ..roster }),
+            );
             tokio::select! {
+                () = sleep(RETRY), if is_refused => {}
                 () = session.changed.notified() => {}
                 Ok(()) = self.intent.changed() => {}
                 _ = heartbeat.tick() => {

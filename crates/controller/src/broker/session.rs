@@ -1,16 +1,11 @@
 //! One connection to the broker, and what it shows.
 
-use super::client;
-use k8s_openapi::api::core::v1::ConfigMap;
-use std::sync::Mutex;
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
-use tombolo_api::names::BROKER;
-use tombolo_daemon::lock;
+use std::{collections::BTreeMap, net::IpAddr, sync::Mutex, time::Duration};
 
 use anyhow::Result;
 use http::Uri;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, Client, ResourceExt, api::DeleteParams};
 use tokio::time::timeout;
 use tombolo_api::{
@@ -18,16 +13,17 @@ use tombolo_api::{
     condition::{Verdict, reason},
     invitation::{Invitation, Token},
     limits,
-    names::INVITATION_SECRET,
+    names::{BROKER, INVITATION_SECRET},
 };
 use tombolo_daemon::{
     Mirror, OnBreak, Wakeup,
     api::{self, bounded},
+    lock,
 };
 use tombolo_plan::{admission::Member, recall::Listing};
 use tombolo_services::Broker;
 
-use super::Credential;
+use super::{Credential, client};
 
 pub struct Session {
     pub(super) broker: Broker,
@@ -35,7 +31,8 @@ pub struct Session {
     /// Whether it uses the invitation's token, and not the member's own.
     pub(super) is_by_invitation: bool,
     invitation: Invitation,
-    addresses: Vec<IpAddr>,
+    url: Uri,
+    addresses: Mutex<Vec<IpAddr>>,
     version: Mutex<String>,
     memberships: Mirror<Membership>,
     advertisements: Mirror<Advertisement>,
@@ -49,6 +46,8 @@ pub struct Roster {
     pub broker: Broker,
     pub broker_addresses: Vec<IpAddr>,
     pub broker_version: String,
+    /// Why the broker does not take this member's Advertisement.
+    pub refusal: Option<String>,
 }
 
 const LOAD_TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -122,8 +121,9 @@ impl Session {
                 invited: self.memberships.list().iter().map(|other| other.name_any()).collect(),
             },
             broker: self.broker.clone(),
-            broker_addresses: self.addresses.clone(),
+            broker_addresses: lock(&self.addresses).clone(),
             broker_version: lock(&self.version).clone(),
+            refusal: None,
         })
     }
 
@@ -170,6 +170,10 @@ impl Session {
     pub(super) async fn check(&self) -> Result<(), Verdict> {
         check(&self.broker.client, &self.invitation).await?;
         self.read_version().await;
+        if lock(&self.addresses).is_empty() {
+            let found = client::addresses(&self.url).await;
+            *lock(&self.addresses) = found;
+        }
         Ok(())
     }
 
@@ -200,7 +204,8 @@ impl Session {
             // Both must show the same broker, which may be restored between their reloads.
             memberships: Mirror::all(&client, &changed, OnBreak::Freeze),
             advertisements: Mirror::all(&client, &changed, OnBreak::Freeze),
-            addresses: client::addresses(&url).await,
+            addresses: Mutex::new(client::addresses(&url).await),
+            url,
             version: Mutex::default(),
             is_by_invitation: *token == invitation.token,
             invitation: invitation.clone(),
@@ -258,7 +263,20 @@ fn spent(Invitation { member, broker, .. }: &Invitation) -> Verdict {
     Verdict::bad(reason::REJECTED, message)
 }
 
-pub(super) fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
+/// For a request that failed in a session which had opened.
+pub(super) fn failed(invitation: &Invitation, error: &anyhow::Error) -> Verdict {
+    let cause = api::describe(error);
+    match error.downcast_ref().and_then(api::status_code) {
+        Some(403) => out_of_reach(
+            invitation,
+            &cause,
+            "It answers, but may have lost its roles: run `tombolo broker init` there",
+        ),
+        _ => unreachable(invitation, &cause),
+    }
+}
+
+fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
     let cure = match cause.contains("certificate") {
         true => {
             "Its certificate is not trusted. If its authority or name has changed, set the value broker.certificateAuthority or broker.url; or write a new invitation with `tombolo invite --replace`, and join with it"
@@ -267,6 +285,31 @@ pub(super) fn unreachable(invitation: &Invitation, cause: &str) -> Verdict {
             "Open the way to it, or give it a URL that members can reach (`tombolo broker init --url`) and invite again. A member follows a broker that has moved by the value broker.url"
         }
     };
+    out_of_reach(invitation, cause, cure)
+}
+
+fn out_of_reach(invitation: &Invitation, cause: &str, cure: &str) -> Verdict {
     let message = format!("cannot reach the broker at {}: {cause}. {cure}", invitation.broker);
     Verdict::bad(reason::BROKER_UNREACHABLE, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[test]
+    fn lost_roles_are_known_by_the_status_and_not_by_its_words() {
+        let invitation =
+            Invitation::parse(include_bytes!("../../../api/samples/east.v1alpha1.yaml")).unwrap();
+        let blames_roles = |code, message| {
+            let error = kube::Error::Api(Status::failure(message, "").with_code(code).boxed());
+            failed(&invitation, &anyhow::Error::new(error).context("cannot write"))
+                .message
+                .contains("lost its roles")
+        };
+        assert!(blames_roles(403, "access denied"));
+        assert!(!blames_roles(500, "the webhook forbidden.example.com did not answer"));
+    }
 }

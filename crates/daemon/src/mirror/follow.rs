@@ -1,6 +1,5 @@
 //! The watch behind a mirror.
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use std::{
     collections::BTreeSet,
     pin::pin,
@@ -9,6 +8,7 @@ use std::{
 };
 
 use futures::StreamExt;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api,
     core::DeserializeGuard,

@@ -36,7 +36,8 @@ impl<K: Resource> Store<K> {
 
     /// Takes the watch's word on `event`: it is now `object`, or gone. Returns the groups affected.
     pub fn observe(&mut self, event: &Version, object: Option<K>) -> Vec<String> {
-        self.watched = event.number;
+        // A list comes in the order of names.
+        self.watched = self.watched.max(event.number);
         // The watch may still be telling of the time before a write of ours.
         let held = self.objects.get(&event.id).and_then(|held| Version::of(&**held).number);
         if held.zip(event.number).is_some_and(|(held, event)| held > event) {
@@ -61,7 +62,18 @@ impl<K: Resource> Store<K> {
         written
     }
 
-    pub fn set(&mut self, id: &Id, object: Option<Arc<K>>) -> Vec<String> {
+    /// Takes the answer to a deletion, unless the watch has already told of a newer object.
+    pub fn record_deletion(&mut self, deleted: &Version) {
+        if self
+            .objects
+            .get(&deleted.id)
+            .is_some_and(|held| Version::of(&**held).number == deleted.number)
+        {
+            self.set(&deleted.id, None);
+        }
+    }
+
+    fn set(&mut self, id: &Id, object: Option<Arc<K>>) -> Vec<String> {
         let old = self.objects.remove(id);
         let count = self.counts.remove(&id.1).unwrap_or(0) + usize::from(object.is_some())
             - usize::from(old.is_some());
@@ -125,6 +137,16 @@ mod tests {
         watch(&mut store, map(1, "x"));
         assert_eq!(watch(&mut store, map(2, "y")), ["x", "y"]);
         assert_eq!(Vec::from_iter(store.groups.keys()), ["y"]);
+    }
+
+    #[test]
+    fn a_late_answer_to_a_deletion_spares_the_objects_successor() {
+        let mut store = store();
+        watch(&mut store, map(3, "made again"));
+        store.record_deletion(&Version::of(&map(1, "deleted")));
+        assert_eq!(store.objects.len(), 1);
+        store.record_deletion(&Version::of(&map(3, "made again")));
+        assert!(store.objects.is_empty());
     }
 
     #[test]

@@ -1,5 +1,4 @@
 use proptest::{prelude::*, test_runner::RngSeed};
-
 use tombolo_api::broker::View;
 
 use super::*;

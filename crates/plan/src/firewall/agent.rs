@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tombolo_api::{
     Alias, Family, Range, SLOTS,
-    names::{AGENT_PROBE_PORT, DEVICE_PREFIX, GATEWAY_PROBE_PORT, NODE_DEVICE},
+    names::{AGENT_PROBE_PORT, GATEWAY_PROBE_PORT, NODE_DEVICE},
     settings::Cable,
 };
 
-use super::{IS_VXLAN, for_families, header, ipvs, lines, own_addresses, set, unless_forged};
+use super::{
+    IS_VXLAN, for_families, header, ipvs, lines, our_devices, own_addresses, set, unless_forged,
+};
 use crate::{NodeInputs, relay, transit};
 
 pub(crate) fn agent(inputs: &NodeInputs) -> String {
     let (transit, address, network) =
         (inputs.transit, inputs.node.address, &inputs.cluster.network);
     let (outer, port) = (header(Family::of(address)), network.ports.nodes);
-    let ours = format!("\"{DEVICE_PREFIX}*\"");
+    let ours = our_devices();
     let remote_nodes: Vec<Range> =
         inputs.peers.values().flat_map(|peer| peer.transit_ranges.clone()).collect();
     let own_nodes = inputs
@@ -66,7 +68,8 @@ pub(crate) fn agent(inputs: &NodeInputs) -> String {
     });
     let clamp =
         format!("oifname {ours} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu");
-    let (for_ipvs, ipvs_chains) = (ipvs::rules(inputs, "accept"), ipvs::chains(inputs));
+    let selectors = ipvs::Selectors::new(inputs);
+    let (for_ipvs, ipvs_chains) = (selectors.rules("accept"), ipvs::chains(inputs, &selectors));
     let (as_alias, alias_chains) = aliases(inputs, &ours);
     let outgoing = for_families(own_addresses(inputs), |family, ip, own| {
         format!(

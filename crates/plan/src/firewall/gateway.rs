@@ -4,21 +4,23 @@ use std::collections::BTreeSet;
 
 use tombolo_api::{
     Alias, Family, SLOTS,
-    names::{DEVICE_PREFIX, GATEWAY_PROBE_PORT, NODE_DEVICE, VXLAN_DEVICE},
+    names::{GATEWAY_PROBE_PORT, NODE_DEVICE, VXLAN_DEVICE},
     settings::{Cable, Network},
 };
 use tombolo_probe::Knock;
 
-use super::{IS_VXLAN, for_families, header, lines, own_addresses, set, unless_forged};
+use super::{
+    IS_VXLAN, for_families, header, lines, our_devices, own_addresses, set, unless_forged,
+};
 use crate::{
     NodeInputs,
     gateway::{Lane, LaneFacts, RECEIVED_SET, SENT_SETS},
-    host::mac,
+    host::mac_text,
     relay,
 };
 
 pub(crate) fn gateway(inputs: &NodeInputs, lanes: &[Lane], facts: &LaneFacts) -> String {
-    let (network, ours) = (&inputs.cluster.network, format!("\"{DEVICE_PREFIX}*\""));
+    let (network, ours) = (&inputs.cluster.network, our_devices());
     let cable = match network.cable {
         Cable::WireGuard => relay::chains(inputs),
         Cable::Vxlan => {
@@ -167,9 +169,9 @@ fn vxlan_guard(port: u16, lanes: &[Lane]) -> String {
         chains += &format!(
             "chain outer-{number} {{\n    {hosts}\n    drop\n}}\nchain inner-{number} {{\n    {ranges}\n    drop\n}}\n"
         );
-        let bytes = mac(lane.transit).map(|byte| format!("{byte:02x}"));
-        outer.push(format!("0x{} : goto outer-{number}", bytes.concat()));
-        inner.push(format!("{} : goto inner-{number}", bytes.join(":")));
+        let mac = mac_text(lane.transit);
+        outer.push(format!("0x{} : goto outer-{number}", mac.replace(':', "")));
+        inner.push(format!("{mac} : goto inner-{number}"));
     }
     let by = |key: &str, verdicts: Vec<String>| {
         if verdicts.is_empty() { String::new() } else { format!("{key} vmap {}", set(verdicts)) }

@@ -8,35 +8,41 @@ use tombolo_api::{Family, Range, local::PeerClusterSpec};
 use super::{for_families, header, lines, set};
 use crate::NodeInputs;
 
-/// A rule with this verdict for each family's packets of that kind.
-pub(super) fn rules(inputs: &NodeInputs, verdict: &str) -> String {
-    // Where pods share a subnet with nodes, their range does not tell a pod from another host.
-    let is_shared =
-        inputs.cluster.pod_ranges.iter().any(|range| range.contains(inputs.node.address));
-    if inputs.slot().is_none() || is_shared {
-        return String::new();
+/// Matches that traffic: once for each family that has any.
+pub(super) struct Selectors(Vec<String>);
+
+impl Selectors {
+    pub(super) fn new(inputs: &NodeInputs) -> Self {
+        // Where pods share a subnet with nodes, their range does not tell a pod from another host.
+        let is_shared =
+            inputs.cluster.pod_ranges.iter().any(|range| range.contains(inputs.node.address));
+        if inputs.slot().is_none() || is_shared {
+            return Self(Vec::new());
+        }
+        let remote = Range::union(inputs.peers.values().flat_map(PeerClusterSpec::ranges));
+        let services = Range::union(inputs.cluster.service_ranges.iter().copied());
+        let selector = |family| {
+            let (ip, from, to) = (header(family), family.among(&remote), family.among(&services));
+            (!from.is_empty() && !to.is_empty()).then(|| {
+                let (from, to) = (set(from), set(to));
+                format!("{ip} saddr {from} ct direction original ct original {ip} daddr {to}")
+            })
+        };
+        Self(Family::BOTH.into_iter().filter_map(selector).collect())
     }
-    let remote = Range::union(inputs.peers.values().flat_map(PeerClusterSpec::ranges));
-    let services = Range::union(inputs.cluster.service_ranges.iter().copied());
-    lines(Family::BOTH.into_iter().filter_map(|family| {
-        let (ip, from, to) = (header(family), family.among(&remote), family.among(&services));
-        (!from.is_empty() && !to.is_empty()).then(|| {
-            format!(
-                "{ip} saddr {} ct direction original ct original {ip} daddr {} {verdict}",
-                set(from),
-                set(to)
-            )
-        })
-    }))
+
+    pub(super) fn rules(&self, verdict: &str) -> String {
+        lines(self.0.iter().map(|selector| format!("{selector} {verdict}")))
+    }
 }
 
 /// They confine such packets to pods, once they have been let in.
-pub(super) fn chains(inputs: &NodeInputs) -> String {
-    let [left_over, passed_on, masquerade] =
-        ["drop", "goto ipvs-backends", "masquerade"].map(|verdict| rules(inputs, verdict));
-    if left_over.is_empty() {
+pub(super) fn chains(inputs: &NodeInputs, selectors: &Selectors) -> String {
+    if selectors.0.is_empty() {
         return String::new();
     }
+    let [left_over, passed_on, masquerade] =
+        ["drop", "goto ipvs-backends", "masquerade"].map(|verdict| selectors.rules(verdict));
     let to_pods = for_families(inputs.cluster.pod_ranges.clone(), |_, ip, pods| {
         format!("{ip} daddr {pods} fib daddr type != local accept")
     });

@@ -1,9 +1,8 @@
 //! Reads enough of a Corefile to add one server block, and keeps every other byte. No I/O.
 
 use std::{net::IpAddr, ops::Range};
-use tombolo_api::mcs::SERVICE_ZONE;
 
-use tombolo_api::mcs::ZONE;
+use tombolo_api::mcs::{SERVICE_ZONE, ZONE};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Corefile {

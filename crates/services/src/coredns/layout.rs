@@ -1,10 +1,12 @@
 //! Where the block goes in each distribution's ConfigMaps. No I/O.
 
 use std::{collections::BTreeMap, net::IpAddr};
-use tombolo_api::mcs::SERVICE_ZONE;
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use tombolo_api::{condition::Verdict, mcs::ZONE};
+use tombolo_api::{
+    condition::Verdict,
+    mcs::{SERVICE_ZONE, ZONE},
+};
 
 use super::corefile::{self, Corefile};
 

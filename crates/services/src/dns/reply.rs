@@ -5,7 +5,6 @@ use hickory_proto::{
     rr::{DNSClass, Record, RecordType},
     serialize::binary::{BinEncodable, BinEncoder},
 };
-
 use tombolo_daemon::metrics::Counters;
 
 use super::zone::{self, Asked, Imports, Lookup};
@@ -32,7 +31,7 @@ pub fn to(query: &[u8], transport: Transport, imports: &impl Imports, ttl: u32) 
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata = Metadata::response_from_request(&query.metadata);
     reply.metadata.response_code = answer(&query, &mut reply, limit, imports, ttl);
-    ANSWERS.add([reply.metadata.response_code.to_str()], 1.0);
+    ANSWERS.add([mnemonic(reply.metadata.response_code)], 1.0);
     if query.edns.is_some() {
         reply.edns.insert(Edns::new()).set_max_payload(MAX_DATAGRAM);
     }
@@ -79,4 +78,17 @@ fn answer(
         reply.authorities.extend(zone::authority(ttl));
     }
     code
+}
+
+/// As `dig` and CoreDNS's metrics write it.
+fn mnemonic(code: ResponseCode) -> &'static str {
+    match code {
+        ResponseCode::NoError => "NOERROR",
+        ResponseCode::NXDomain => "NXDOMAIN",
+        ResponseCode::Refused => "REFUSED",
+        ResponseCode::FormErr => "FORMERR",
+        ResponseCode::NotImp => "NOTIMP",
+        ResponseCode::BADVERS => "BADVERS",
+        _ => "SERVFAIL",
+    }
 }

@@ -29,7 +29,7 @@ impl Imports for Sample {
             "web.shop" | "web.named" => {
                 json!({ "type": "ClusterSetIP", "ports": ports, "ips": ["10.96.0.7"] })
             }
-            "db.shop" | "db.named" | "idle.shop" | "big.shop" => {
+            "db.shop" | "db.named" | "idle.shop" | "big.shop" | "dual.shop" => {
                 json!({ "type": "Headless", "ports": ports })
             }
             _ => return None,
@@ -52,6 +52,11 @@ impl Imports for Sample {
             "big.shop" => {
                 (0..200).map(|last| json!({ "addresses": [format!("10.2.1.{last}")] })).collect()
             }
+            "dual.shop" => (0..200)
+                .map(|last| format!("10.2.1.{last}"))
+                .chain(["fd00::1".into()])
+                .map(|address| json!({ "addresses": [address] }))
+                .collect(),
             _ => vec![unready],
         };
         let slice = json!({
@@ -98,6 +103,7 @@ fn each_name_has_the_records_of_the_specification_and_each_negative_answer_an_so
             SRV,
             "NoError 0 100 8042 10-2-0-2.west.db.shop.S 0 100 8042 db-0.west.db.shop.S",
         ),
+        ("dual.shop.svc", AAAA, "NoError fd00::1"),
         ("db-0.west.db.shop.svc", A, "NoError 10.2.0.1"),
         ("10-2-0-2.west.db.shop.svc", A, "NoError 10.2.0.2"),
         ("db-1.west.db.shop.svc", A, no_name),

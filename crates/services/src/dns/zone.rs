@@ -1,7 +1,6 @@
 //! The records of `clusterset.local`. No I/O.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
-use tombolo_api::names::CLUSTER_IPS_ANNOTATION;
 
 use hickory_proto::rr::{
     Name, RData, Record, RecordType,
@@ -9,7 +8,12 @@ use hickory_proto::rr::{
 };
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
-use tombolo_api::mcs::{ImportType, NAME_SERVER, SOURCE_CLUSTER_LABEL, ServiceImport, ZONE};
+use tombolo_api::{
+    mcs::{ImportType, NAME_SERVER, SOURCE_CLUSTER_LABEL, ServiceImport, ZONE},
+    names::CLUSTER_IPS_ANNOTATION,
+};
+
+use crate::endpoints;
 
 /// What the zone is made from, by key.
 pub trait Imports {
@@ -58,9 +62,9 @@ pub fn look_up(name: &Name, asked: Asked, imports: &impl Imports, ttl: u32) -> L
         }
         Some(_) => None,
     };
-    let asked_for = |data: &RData| [RecordType::ANY, data.record_type()].contains(&asked.kind);
+
     records.map_or(Lookup::NoSuchName, |all| {
-        Lookup::Found(all.into_iter().filter(asked_for).collect())
+        Lookup::Found(all.into_iter().filter(|data| asked.covers(data)).collect())
     })
 }
 
@@ -132,13 +136,7 @@ fn of_service(
     let ports: Vec<_> = slices.iter().map(|slice| ports_of(slice)).collect();
     let backends = slices.iter().zip(&ports).flat_map(|(slice, ports)| {
         let cluster = slice.labels().get(SOURCE_CLUSTER_LABEL).map_or("", String::as_str);
-        let ready = slice
-            .endpoints
-            .iter()
-            .flatten()
-            .filter(is_asked_for)
-            .filter(|e| e.conditions.as_ref().and_then(|c| c.ready) != Some(false));
-        ready.filter_map(move |endpoint| {
+        endpoints::ready(slice).filter(is_asked_for).filter_map(move |endpoint| {
             let pod = Some((endpoint.hostname.as_deref(), cluster));
             Some(Backend { address: endpoint.addresses.first()?.parse().ok()?, pod, ports })
         })
@@ -207,8 +205,15 @@ fn records(
         _ => return None,
     }
     let addresses: BTreeSet<IpAddr> = backends.iter().map(|backend| backend.address).collect();
-    (!addresses.is_empty())
-        .then(|| addresses.into_iter().take(asked.most).map(RData::from).collect())
+    let exists = !addresses.is_empty();
+    let of_kind = addresses.into_iter().map(RData::from).filter(|data| asked.covers(data));
+    exists.then(|| of_kind.take(asked.most).collect())
+}
+
+impl Asked {
+    fn covers(self, data: &RData) -> bool {
+        [RecordType::ANY, data.record_type()].contains(&self.kind)
+    }
 }
 
 impl Backend<'_> {

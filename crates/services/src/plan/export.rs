@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Resource, ResourceExt};
 use tombolo_api::{
     Family,
-    condition::{self, Verdict},
+    condition::{self, PREFERENCE_ACCEPTED, Verdict},
     local::Conditions,
     mcs::{DERIVED_SERVICE_ANNOTATION, ImportType, Port, ServiceExport, Shape},
     names::{PREFER_ANNOTATION, is_dns_label},
@@ -21,7 +21,10 @@ use tombolo_api::{
 };
 
 use super::{Offer, vet};
-use crate::key::{self, Key};
+use crate::{
+    endpoints::is_ready,
+    key::{self, Key},
+};
 
 /// Karmada marks what it propagates, and that is its to look after.
 pub fn is_foreign(object: &impl Resource) -> bool {
@@ -97,7 +100,7 @@ pub fn status(
         condition.observed_generation = export.metadata.generation;
     }
     let is_replaced =
-        |kind: &str| kind == PREFER_ANNOTATION || verdicts.iter().any(|(new, _)| *new == kind);
+        |kind: &str| kind == PREFERENCE_ACCEPTED || verdicts.iter().any(|(new, _)| *new == kind);
     conditions.extend(old.iter().filter(|condition| !is_replaced(&condition.type_)).cloned());
     // An old CRD does not keep the generation.
     let is_known = |new: &Condition| {
@@ -176,7 +179,7 @@ fn shared(slice: &EndpointSlice, address_type: Family) -> SharedSliceSpec {
     let ports = slice.ports.iter().flatten();
     let endpoints = slice.endpoints.iter().flatten().filter_map(|endpoint| {
         let conditions = endpoint.conditions.clone().unwrap_or_default();
-        let ready = conditions.ready.unwrap_or(true);
+        let ready = is_ready(endpoint);
         Some(Endpoint {
             address: endpoint.addresses.first()?.parse().ok()?,
             ready,

@@ -1,6 +1,6 @@
 //! The local objects of an import: the ServiceImport, its Service and its EndpointSlices.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use k8s_openapi::{
     api::{
@@ -19,7 +19,10 @@ use tombolo_api::{
         DERIVED_SERVICE_ANNOTATION, ImportType, Port, SERVICE_NAME_LABEL, SOURCE_CLUSTER_LABEL,
         ServiceImport, Shape,
     },
-    names::{LOCAL, MANAGED_LABEL},
+    names::{
+        GROUP, LOCAL, MANAGED_LABEL, SAVED_READINESS_ANNOTATION, SLICE_MANAGER_LABEL,
+        SLICE_SERVICE_LABEL,
+    },
     shared::{self, Preference, SharedServiceSpec, SharedSliceSpec},
 };
 
@@ -28,7 +31,10 @@ use super::{
     export::{is_label_value, may_be_exported},
     merge::same_number,
 };
-use crate::key::{self, HEADLESS_LABEL, Key, OWNER_LABEL};
+use crate::{
+    endpoints,
+    key::{self, HEADLESS_LABEL, Key},
+};
 
 pub const UNNAMED: &str = "tombolo-unnamed";
 
@@ -191,9 +197,9 @@ pub fn slices(
                 format!("{}-{}-{}", key.derived_service(), offer.cluster, key::digest(source));
             adopt(&mut slice.metadata, key, name.clone(), import);
             let labels = slice.labels_mut();
-            labels.insert(OWNER_LABEL.into(), key.derived_service());
+            labels.insert(SLICE_SERVICE_LABEL.into(), key.derived_service());
             labels.insert(SOURCE_CLUSTER_LABEL.into(), offer.cluster.clone());
-            labels.insert("endpointslice.kubernetes.io/managed-by".into(), "tombolo.dev".into());
+            labels.insert(SLICE_MANAGER_LABEL.into(), GROUP.into());
             if shape.kind == ImportType::Headless {
                 labels.insert(HEADLESS_LABEL.into(), String::new());
             }
@@ -256,24 +262,24 @@ fn adopt(metadata: &mut ObjectMeta, key: Key, name: String, import: &ServiceImpo
     labels.insert(SERVICE_NAME_LABEL.into(), key.service.into());
 }
 
-/// On a slice: a digit for each endpoint as it was when its cluster became unreachable. Ready counts
-/// 1, and serving 2.
-const UNREACHABLE_ANNOTATION: &str = "tombolo.dev/unreachable";
+/// Whether a preference has taken the ports off all of a cluster's `own` slices, for `remote` ones that still serve.
+pub fn yields_to(own: &[Arc<EndpointSlice>], remote: &[EndpointSlice]) -> bool {
+    let has_ports = |slice: &EndpointSlice| slice.ports.iter().any(|ports| !ports.is_empty());
+    // The slice of a Service without pods has no ports either.
+    own.iter().any(|slice| slice.endpoints.iter().flatten().next().is_some())
+        && !own.iter().any(|slice| has_ports(slice))
+        && remote.iter().any(|slice| has_ports(slice) && endpoints::ready(slice).next().is_some())
+}
 
 /// Takes a slice's endpoints out of use, or puts them back, for when nothing else says what they were.
 pub fn with_reach(slice: &EndpointSlice, is_reachable: bool) -> EndpointSlice {
     let mut slice = slice.clone();
-    let before = take_unreachable(&mut slice);
-    let endpoints = slice
-        .endpoints
-        .iter_mut()
-        .flatten()
-        .map(|endpoint| endpoint.conditions.get_or_insert_default());
+    let before = take_saved_readiness(&mut slice);
     let mut states = String::new();
-    for (at, conditions) in endpoints.enumerate() {
-        let now = b'0'
-            + u8::from(conditions.ready != Some(false))
-            + 2 * u8::from(conditions.serving != Some(false));
+    for (at, endpoint) in slice.endpoints.iter_mut().flatten().enumerate() {
+        let is_ready = endpoints::is_ready(endpoint);
+        let conditions = endpoint.conditions.get_or_insert_default();
+        let now = b'0' + u8::from(is_ready) + 2 * u8::from(conditions.serving != Some(false));
         let state =
             before.as_ref().and_then(|states| states.as_bytes().get(at).copied()).unwrap_or(now);
         states.push(state.into());
@@ -283,13 +289,13 @@ pub fn with_reach(slice: &EndpointSlice, is_reachable: bool) -> EndpointSlice {
         }
     }
     if !is_reachable {
-        slice.annotations_mut().insert(UNREACHABLE_ANNOTATION.into(), states);
+        slice.annotations_mut().insert(SAVED_READINESS_ANNOTATION.into(), states);
     }
     slice
 }
 
-pub fn take_unreachable(slice: &mut EndpointSlice) -> Option<String> {
-    let states = slice.metadata.annotations.as_mut()?.remove(UNREACHABLE_ANNOTATION);
+pub fn take_saved_readiness(slice: &mut EndpointSlice) -> Option<String> {
+    let states = slice.metadata.annotations.as_mut()?.remove(SAVED_READINESS_ANNOTATION);
     slice.metadata.annotations.take_if(|annotations| annotations.is_empty());
     states
 }

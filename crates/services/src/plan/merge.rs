@@ -65,7 +65,10 @@ pub fn conflict(offers: &[Offer]) -> Verdict {
         }),
     ];
     let conflicts = KINDS.iter().filter_map(|&(reason, differs)| {
-        let mut pairs = offers.iter().flat_map(|a| offers.iter().map(move |b| (a, b)));
+        // The oldest export wins, or for a preference the oldest that states one.
+        let winners = [offers.first(), offers.iter().find(|offer| offer.service.prefer.is_some())];
+        let mut pairs =
+            winners.into_iter().flatten().flat_map(|a| offers.iter().map(move |b| (a, b)));
         let (winner, loser) = pairs.find(|(a, b)| differs(&a.service, &b.service))?;
         Some((reason, format!("{reason} between {} and {}", winner.cluster, loser.cluster)))
     });

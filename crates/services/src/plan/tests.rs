@@ -198,6 +198,27 @@ fn endpoints_that_were_taken_out_of_use_come_back_as_they_were() {
 }
 
 #[test]
+fn without_the_broker_a_cluster_yields_only_to_another_that_serves() {
+    let slice = |has_ports: bool,
+                 ready: &[bool]|
+     -> k8s_openapi::api::discovery::v1::EndpointSlice {
+        let endpoints = Vec::from_iter(
+            ready.iter().map(|ready| json!({ "addresses": [], "conditions": { "ready": ready } })),
+        );
+        let ports = has_ports.then(|| json!([{ "port": 80 }]));
+        serde_json::from_value(
+            json!({ "addressType": "IPv4", "endpoints": endpoints, "ports": ports }),
+        )
+        .unwrap()
+    };
+    let yields = |own, remote| import::yields_to(&[std::sync::Arc::new(own)], &[remote]);
+    assert!(yields(slice(false, &[true]), slice(true, &[true])));
+    assert!(!yields(slice(true, &[true]), slice(true, &[true])), "none is preferred");
+    assert!(!yields(slice(false, &[true]), slice(true, &[false])), "the preferred one is gone");
+    assert!(!yields(slice(false, &[]), slice(true, &[true])), "it only had no pods");
+}
+
+#[test]
 fn an_offer_that_an_api_server_would_refuse_is_set_aside() {
     let spoil: [fn(&mut Offer); 8] = [
         |offer| offer.service.shape.ports[0].name = "A b".into(),

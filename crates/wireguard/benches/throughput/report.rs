@@ -1,7 +1,7 @@
 //! The samples, and the table that sums them up.
 
-use std::collections::BTreeMap;
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
+
 use tombolo_lab::figures::Estimate;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

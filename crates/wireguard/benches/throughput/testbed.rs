@@ -1,8 +1,11 @@
 //! Two pods, each behind a gateway, and the measurements between them.
 
 use anyhow::{Context, Result, ensure};
-use tombolo_lab::figures::{Estimate, Usage};
-use tombolo_lab::{Host, Network, wait_for};
+use tombolo_lab::{
+    Host, Network,
+    figures::{Estimate, Usage},
+    wait_for,
+};
 
 use crate::end::{End, PATIENCE, use_real_frames};
 

@@ -2,22 +2,25 @@
 //!
 //! quinn-udp would do much of this, but it forbids fragmentation, and sends only from one contiguous buffer.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+};
 
 use bytes::BytesMut;
 use gotatun::packet::Packet;
-use nix::errno::Errno;
-use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, getsockopt, recvmsg, sendmsg,
-    setsockopt, sockopt,
+use nix::{
+    errno::Errno,
+    libc, setsockopt_impl, sockopt_impl,
+    sys::socket::{
+        ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, getsockopt, recvmsg,
+        sendmsg, setsockopt, sockopt,
+    },
 };
-use nix::{libc, setsockopt_impl, sockopt_impl};
 use socket2::{Domain, Type};
 
-use crate::arena::Arena;
-use crate::protocol::Endpoint;
+use crate::{arena::Arena, protocol::Endpoint};
 
 pub struct Socket {
     socket: socket2::Socket,

@@ -1,12 +1,13 @@
 //! The TUN device.
 
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::{
+    io::{self, IoSlice},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
+    sync::atomic::{AtomicU16, Ordering},
+};
 
 use gotatun::packet::Packet;
-use nix::errno::Errno;
-use nix::libc;
+use nix::{errno::Errno, libc};
 use tun_rs::{DeviceBuilder, SyncDevice};
 
 use crate::offload::Frame;

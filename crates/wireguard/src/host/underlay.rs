@@ -1,13 +1,14 @@
 //! The UDP sockets on the listen port, and replacing it while threads use it.
 
-use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr},
+};
 
 use gotatun::packet::Packet;
 use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::Flag;
-use super::socket::Socket;
+use super::{Flag, socket::Socket};
 use crate::protocol::{Endpoint, Wire};
 
 pub struct Underlay {

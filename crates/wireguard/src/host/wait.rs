@@ -1,12 +1,16 @@
 //! Sleeping until there is work.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::atomic::{AtomicBool, Ordering},
+};
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollTimeout, poll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollTimeout, poll},
+    sys::eventfd::{EfdFlags, EventFd},
+};
 
 /// A boolean that threads can wait for: its descriptor is readable for as long as it is raised.
 pub struct Flag {

@@ -4,8 +4,7 @@ use bytes::BytesMut;
 use tun_rs::{VIRTIO_NET_HDR_GSO_UDP_L4, VIRTIO_NET_HDR_LEN, VirtioNetHdr, checksum, gso_split};
 
 use super::{NEEDS_CHECKSUM, UDP_HEADER, tcp_header_length};
-use crate::arena::Arena;
-use crate::protocol::PADDING;
+use crate::{arena::Arena, protocol::PADDING};
 
 /// Appends the packets that `frame` stands for, with their checksums filled in and with room to be padded in place.
 /// `None` if the frame is malformed.

@@ -1,8 +1,6 @@
 //! What can be changed on a device, and what it reports.
 
-use std::fmt;
-use std::net::SocketAddr;
-use std::time::SystemTime;
+use std::{fmt, net::SocketAddr, time::SystemTime};
 
 use ipnetwork::IpNetwork;
 

@@ -1,21 +1,21 @@
 //! The peers together: which one a packet is for or from, and changes to the set.
 
-use std::collections::HashMap;
-use std::iter;
-use std::time::Instant;
+use std::{collections::HashMap, iter, time::Instant};
 
 use bytes::BytesMut;
-use gotatun::noise::TimerParams;
-use gotatun::packet::{Packet, WgKind};
+use gotatun::{
+    noise::TimerParams,
+    packet::{Packet, WgKind},
+};
 use parking_lot::Mutex;
 
-use super::identity::{EarlyInitiation, Identity};
-use super::ip::IpHeader;
-use super::peer::Peer;
-use super::routes::Routes;
 use super::{
     AllowedIpChange, Change, Datagram, PADDING, PeerChange, PeerStatus, PublicKey, Secret, Status,
     Wire,
+    identity::{EarlyInitiation, Identity},
+    ip::IpHeader,
+    peer::Peer,
+    routes::Routes,
 };
 
 /// Traffic needs only `&self`, and locks one peer at a time, once for each run of packets that share it.

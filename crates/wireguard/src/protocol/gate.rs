@@ -3,14 +3,17 @@
 //! gotatun's limiter counts by source address, so forged sources would never trip it. Here the load is that of the
 //! whole device, and the limiter only checks MACs and makes cookies.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::{Duration, Instant},
+};
 
-use gotatun::noise::TunnResult;
-use gotatun::noise::rate_limiter::RateLimiter;
-use gotatun::packet::WgKind;
-use gotatun::x25519;
+use gotatun::{
+    noise::{TunnResult, rate_limiter::RateLimiter},
+    packet::WgKind,
+    x25519,
+};
 
 use super::{Datagram, Wire};
 

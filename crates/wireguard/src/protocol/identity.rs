@@ -1,19 +1,22 @@
 //! All that depends on the device's private key, and is replaced with it.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use gotatun::noise::handshake::parse_handshake_anon;
-use gotatun::noise::index_table::IndexTable;
-use gotatun::noise::rate_limiter::RateLimiter;
-use gotatun::noise::{TimerParams, Tunn};
-use gotatun::packet::{Packet, WgHandshakeInit, WgKind};
-use gotatun::x25519;
+use gotatun::{
+    noise::{
+        TimerParams, Tunn, handshake::parse_handshake_anon, index_table::IndexTable,
+        rate_limiter::RateLimiter,
+    },
+    packet::{Packet, WgHandshakeInit, WgKind},
+    x25519,
+};
 use parking_lot::{Mutex, RwLock};
 
-use super::gate::Gate;
-use super::{Endpoint, PublicKey, Secret};
+use super::{Endpoint, PublicKey, Secret, gate::Gate};
 
 pub struct Identity {
     pub gate: Mutex<Gate>,

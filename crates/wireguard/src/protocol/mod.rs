@@ -13,10 +13,9 @@ mod tests;
 
 use std::net::{IpAddr, SocketAddr};
 
-use gotatun::packet::{Packet, WgCookieReply, WgData, WgHandshakeInit, WgHandshakeResp};
-
 pub use config::{AllowedIpChange, Change, PeerChange, PeerStatus, PublicKey, Secret, Status};
 pub use device::Device;
+use gotatun::packet::{Packet, WgCookieReply, WgData, WgHandshakeInit, WgHandshakeResp};
 
 /// Where the device's datagrams go.
 pub trait Wire {

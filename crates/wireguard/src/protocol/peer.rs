@@ -1,16 +1,22 @@
 //! One peer: its sessions, where it is, and when to shake hands with it.
 
-use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
-use gotatun::noise::{TimerParams, Tunn, TunnResult};
-use gotatun::packet::{Packet, WgData, WgHandshakeInit, WgHandshakeResp, WgKind};
-use gotatun::tun::MtuWatcher;
+use gotatun::{
+    noise::{TimerParams, Tunn, TunnResult},
+    packet::{Packet, WgData, WgHandshakeInit, WgHandshakeResp, WgKind},
+    tun::MtuWatcher,
+};
 
-use super::identity::{Identity, Indices};
-use super::staged::Staged;
-use super::{Endpoint, PeerChange, PeerStatus, PublicKey, Wire};
+use super::{
+    Endpoint, PeerChange, PeerStatus, PublicKey, Wire,
+    identity::{Identity, Indices},
+    staged::Staged,
+};
 
 pub struct Peer {
     /// Complete but for the allowed IPs, which the device keeps.

@@ -1,7 +1,9 @@
 //! Allowed IPs: which peer an address belongs to.
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use ipnetwork::{IpNetwork, Ipv4Network, Ipv6Network};
 use prefix_trie::PrefixMap;

@@ -1,7 +1,9 @@
 //! Packets that wait for a peer's handshake.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use gotatun::packet::Packet;
 

@@ -1,7 +1,9 @@
 //! Writing replies.
 
-use std::fmt::{Display, Write};
-use std::time::UNIX_EPOCH;
+use std::{
+    fmt::{Display, Write},
+    time::UNIX_EPOCH,
+};
 
 use nix::errno::Errno;
 

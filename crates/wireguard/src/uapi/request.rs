@@ -1,7 +1,6 @@
 //! Parsing requests. An error is a bare errno, so that it can carry no key into a log.
 
-use std::net::SocketAddr;
-use std::str::FromStr;
+use std::{net::SocketAddr, str::FromStr};
 
 use ipnetwork::IpNetwork;
 use nix::errno::Errno;

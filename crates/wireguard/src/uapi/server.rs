@@ -1,14 +1,19 @@
 //! Serving clients, of which none can hold up another.
 
-use nix::poll::PollTimeout;
-use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::{
+    collections::VecDeque,
+    io::{self, Read},
+    os::{
+        fd::AsFd,
+        unix::net::{UnixListener, UnixStream},
+    },
+};
 
 use bytes::{Buf, Bytes};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags};
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout},
+};
 use socket2::SockRef;
 
 use super::reply;

@@ -1,15 +1,19 @@
 //! The configuration socket, as `wg`, wireguard-control and careless clients use it.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::UdpSocket;
-use std::os::unix::net::UnixStream;
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::UdpSocket,
+    os::unix::net::UnixStream,
+};
 
 use anyhow::Result;
 use tombolo_lab::Network;
 use wireguard_control::{DeviceUpdate, KeyPair};
 
-use crate::end::{End, PATIENCE};
-use crate::pair::{Counter, Pair};
+use crate::{
+    end::{End, PATIENCE},
+    pair::{Counter, Pair},
+};
 
 #[test]
 fn wg_show_reports_what_wg_set_and_the_traffic_did() -> Result<()> {

@@ -1,10 +1,12 @@
 //! One end of a tunnel, run by the engine or by a daemon. The benchmark uses this too.
 
-use std::net::{SocketAddr, UdpSocket};
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::{
+    net::{SocketAddr, UdpSocket},
+    os::unix::net::UnixStream,
+    path::PathBuf,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;

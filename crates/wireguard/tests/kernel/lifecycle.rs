@@ -1,15 +1,21 @@
 //! Starting, dying and being dropped.
 
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::{env, fs};
+use std::{
+    env, fs,
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixListener, UnixStream},
+    },
+};
 
 use anyhow::{Result, ensure};
 use tombolo_lab::{Network, Run, wait_for};
 use tombolo_wireguard::{Engine, Error};
 
-use crate::end::{End, PATIENCE, socket_of, unique_name};
-use crate::pair::Pair;
+use crate::{
+    end::{End, PATIENCE, socket_of, unique_name},
+    pair::Pair,
+};
 
 #[test]
 fn a_dropped_engine_leaves_no_device_socket_or_port() -> Result<()> {

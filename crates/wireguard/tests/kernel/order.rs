@@ -1,17 +1,22 @@
 //! Several threads share the work, and no flow is reordered.
 
-use std::net::UdpSocket;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{
+    fs,
+    net::UdpSocket,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
 use tombolo_lab::wait_for;
 
-use crate::end::{End, PATIENCE};
-use crate::pair::Pair;
-use crate::traffic::udp_socket;
+use crate::{
+    end::{End, PATIENCE},
+    pair::Pair,
+    traffic::udp_socket,
+};
 
 const SIZE: usize = 200;
 const BURST: u64 = 50;

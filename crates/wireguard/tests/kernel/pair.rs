@@ -5,8 +5,7 @@
 use anyhow::{Context, Result};
 use tombolo_lab::{Host, Network};
 
-use crate::end::End;
-use crate::traffic;
+use crate::{end::End, traffic};
 
 pub type Start = fn(&Host) -> Result<End>;
 

@@ -3,9 +3,11 @@
 use anyhow::{Result, ensure};
 use tombolo_lab::{Host, wait_for};
 
-use crate::end::{End, PATIENCE, use_real_frames};
-use crate::pair::{Counter, Pair};
-use crate::traffic;
+use crate::{
+    end::{End, PATIENCE, use_real_frames},
+    pair::{Counter, Pair},
+    traffic,
+};
 
 #[test]
 fn the_engine_calls_wireguard_go() -> Result<()> {

@@ -3,9 +3,11 @@
 use anyhow::{Result, ensure};
 use tombolo_lab::{Network, in_parallel, wait_for};
 
-use crate::end::{End, PATIENCE};
-use crate::pair::{Counter, Pair, Start, give_addresses};
-use crate::traffic::{self, expect_datagram, udp_socket};
+use crate::{
+    end::{End, PATIENCE},
+    pair::{Counter, Pair, Start, give_addresses},
+    traffic::{self, expect_datagram, udp_socket},
+};
 
 #[test]
 fn several_peers_are_served_at_once() -> Result<()> {

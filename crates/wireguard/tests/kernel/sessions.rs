@@ -1,24 +1,29 @@
 //! Handshakes: rekeying, preshared keys and cookies.
 
-use std::collections::HashSet;
-use std::net::{Ipv4Addr, UdpSocket};
-use std::process::Command;
-use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    net::{Ipv4Addr, UdpSocket},
+    process::Command,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
-use gotatun::noise::index_table::IndexTable;
-use gotatun::noise::{Tunn, rate_limiter::RateLimiter};
-use gotatun::packet::Packet;
-use gotatun::x25519::PublicKey;
+use gotatun::{
+    noise::{Tunn, index_table::IndexTable, rate_limiter::RateLimiter},
+    packet::Packet,
+    x25519::PublicKey,
+};
 use tombolo_lab::{Host, Run, wait_for};
 use tombolo_wireguard::Engine;
 use wireguard_control::{DeviceUpdate, Key, PeerConfigBuilder};
 
-use crate::end::{End, PATIENCE, PORT};
-use crate::pair::{Counter, Pair};
-use crate::traffic::{expect_datagram, ping, udp_socket};
+use crate::{
+    end::{End, PATIENCE, PORT},
+    pair::{Counter, Pair},
+    traffic::{expect_datagram, ping, udp_socket},
+};
 
 #[test]
 fn rekeying_under_traffic_loses_no_packet() -> Result<()> {

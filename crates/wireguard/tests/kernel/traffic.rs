@@ -1,9 +1,11 @@
 //! Traffic whose every byte is checked.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::sync::mpsc;
-use std::thread;
+use std::{
+    io::{self, Read, Write},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::mpsc,
+    thread,
+};
 
 use anyhow::{Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};

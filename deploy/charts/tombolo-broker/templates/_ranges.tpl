@@ -15,6 +15,21 @@
 {{- dict "first" $first "size" $size | toJson }}
 {{- end }}
 
+{{/* It fails on an IPv6 range that no member could read. */}}
+{{- define "tombolo.checkIPv6Range" -}}
+{{- if not (regexMatch "^([0-9a-fA-F]{1,4}:){1,7}:/(12[0-8]|1[01][0-9]|[1-9]?[0-9])$" .) }}
+  {{- fail (printf "write the IPv6 range %q so that its address ends in two colons, like fd74:6f6d:8001::/48" .) }}
+{{- end }}
+{{- $parts := splitList "::/" . }}
+{{- range $at, $group := splitList ":" (first $parts) }}
+  {{- $size := 1 }}
+  {{- range until (sub (mul 16 (add1 $at)) (atoi (last $parts)) | min 16 | max 0 | int) }}{{ $size = mul $size 2 }}{{ end }}
+  {{- if mod (int (printf "0x%s" $group)) $size }}
+    {{- fail (printf "%s has host bits set: write the range's first address" $) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* A member's block of a pool, as `tombolo invite` would cut it. Takes a dict of pool, size, prefix, index and name. */}}
 {{- define "tombolo.block" -}}
 {{- $pool := include "tombolo.parseRange" .pool | fromJson }}

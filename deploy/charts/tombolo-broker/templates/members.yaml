@@ -22,7 +22,7 @@
 {{- $aliases = list (include "tombolo.block" (dict "pool" $.Values.aliasPool "size" 65536 "prefix" 16 "index" $index "name" $name)) (printf "fd74:6f6d:%x::/48" (add 32768 $index)) }}
 {{- end }}
 {{- range concat $transit $aliases }}
-{{- if not (contains ":" .) }}{{ $_ := include "tombolo.parseRange" . }}{{ end }}
+{{- $_ := include (ternary "tombolo.checkIPv6Range" "tombolo.parseRange" (contains ":" .)) . }}
 {{- end }}
 ---
 apiVersion: tombolo.dev/v1alpha1

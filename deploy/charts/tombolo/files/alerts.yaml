@@ -13,7 +13,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The tunnel from {{ $labels.node }} to slot {{ $labels.slot }} of {{ $labels.member }} is down. Run tombolo diagnose."
+          summary: "The tunnel from {{ $labels.node }} to slot {{ $labels.remote_slot }} of {{ $labels.member }} is down. Run tombolo diagnose."
       - alert: TomboloTunnelLossy
         expr: tombolo_tunnel_loss_ratio > 0.02
         for: 10m
@@ -51,7 +51,7 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} on {{ $labels.node }} cannot be scraped. Run tombolo diagnose."
       - alert: TomboloNoLeader
-        expr: sum(tombolo_leader) < 1
+        expr: (sum(tombolo_leader) or vector(0)) < 1
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -30,6 +30,8 @@ metadata:
 spec:
   # Lets traffic come back to a new pod before a rolling update stops the next.
   minReadySeconds: 1
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: {{ default 1 .values.maxUnavailable | toJson }}}
   selector:
     matchLabels:
       {{- include "tombolo.selector" .name | nindent 6 }}

@@ -870,7 +870,7 @@ spec:
                     cause:
                       type: string
                     change:
-                      description: "One word: a tunnel's state, or Draining, Damped, Trusted, Moved, Relayed, Resized or Removed."
+                      description: "One word: a tunnel's state, or Draining, Stopped, Damped, Trusted, Moved, Relayed, Resized or Removed."
                       type: string
                     member:
                       description: The remote gateway.

@@ -1,8 +1,6 @@
 //! The lab, by hand.
 
-use std::env;
-use std::os::unix::process::CommandExt;
-use std::process::ExitCode;
+use std::{env, os::unix::process::CommandExt, process::ExitCode};
 
 use anyhow::{Context, Result, bail};
 use tombolo_lab::{ClusterSpec, KeptLab, Lab, Network, ProxyMode};

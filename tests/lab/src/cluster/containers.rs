@@ -1,7 +1,6 @@
 //! Finding the processes of a node's containers.
 
-use std::collections::HashMap;
-use std::fs;
+use std::{collections::HashMap, fs};
 
 use anyhow::{Context, Result, bail};
 

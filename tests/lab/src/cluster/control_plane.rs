@@ -2,8 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use super::Cluster;
-use super::ranges::{commas, node_prefix};
+use super::{
+    Cluster,
+    ranges::{commas, node_prefix},
+};
 use crate::Cni;
 
 pub(super) const API_SERVER: &str = "kube-apiserver";

@@ -1,11 +1,12 @@
 //! Things that go wrong with a cluster.
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
-use super::control_plane::API_SERVER;
-use super::{Cluster, containers};
+use super::{Cluster, containers, control_plane::API_SERVER};
 
 impl Cluster {
     /// Cuts a node's power: its processes and all its kernel network state are lost, and its disk is kept.

@@ -1,19 +1,24 @@
 //! An emulated machine, for what this machine's kernel may lack: WireGuard above all.
 
-use std::fs;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::Ipv4Addr;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
-use std::sync::{Mutex, PoisonError};
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::Ipv4Addr,
+    os::unix::net::{UnixListener, UnixStream},
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError, atomic::Ordering},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Cluster, FIRST_GUEST_BYTE};
-use crate::command::{Run, local};
-use crate::machine::write_file;
-use crate::{PATIENCE, Process, images, tools, wait_for};
+use crate::{
+    PATIENCE, Process,
+    command::{Run, local},
+    images,
+    machine::write_file,
+    tools, wait_for,
+};
 
 /// What a guest has, beyond busybox, iproute2 and the files of every image that the lab has loaded.
 #[derive(Clone, Debug, Default)]

@@ -4,12 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::cni::flannel;
-use super::node::Node;
-use super::node_config::containerd_config;
-use super::{Cluster, Guest, GuestSpec};
-use crate::machine::quote;
-use crate::{Cni, PATIENCE, ProxyMode, images, tools, wait_for};
+use super::{Cluster, Guest, GuestSpec, cni::flannel, node::Node, node_config::containerd_config};
+use crate::{Cni, PATIENCE, ProxyMode, images, machine::quote, tools, wait_for};
 
 impl Cluster {
     /// Adds a node with the next number and the images loaded so far. It needs `scripts/tools --vm`.

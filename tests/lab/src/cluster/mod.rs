@@ -13,25 +13,30 @@ mod pod;
 mod ranges;
 mod share;
 
-use std::path::Path;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU8;
-use std::thread;
+use std::{
+    path::Path,
+    sync::{Mutex, atomic::AtomicU8},
+    thread,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-pub use self::guest::{Guest, GuestSpec};
-use self::node::Nodes;
-use self::pki::Pki;
-pub use self::pod::Pod;
-use self::ranges::Ranges;
-use crate::client::Client;
-use crate::command::Run;
-use crate::folder::Folder;
-use crate::machine::{Machine, quote};
-use crate::site::Site;
-use crate::{ClusterSpec, Cni, Host, PATIENCE, in_parallel, tools, wait, wait_for};
+pub use self::{
+    guest::{Guest, GuestSpec},
+    pod::Pod,
+};
+use self::{node::Nodes, pki::Pki, ranges::Ranges};
+use crate::{
+    ClusterSpec, Cni, Host, PATIENCE,
+    client::Client,
+    command::Run,
+    folder::Folder,
+    in_parallel,
+    machine::{Machine, quote},
+    site::Site,
+    tools, wait, wait_for,
+};
 
 /// A running cluster. Its nodes are numbered from 1.
 #[derive(Debug)]
@@ -110,10 +115,6 @@ impl Cluster {
     /// Runs `kubectl apply` on YAML or JSON.
     pub fn apply(&self, manifest: &str) -> Result<()> {
         self.client.command("kubectl").args(["apply", "-f", "-"]).run_with_input(manifest).map(drop)
-    }
-
-    pub fn helm(&self, arguments: &[&str]) -> Result<String> {
-        self.client.command("helm").args(arguments).run()
     }
 
     /// Starts the lab's `number`th cluster, and waits until its nodes and its DNS are ready.

@@ -1,17 +1,16 @@
 //! A node's life: its disk, its boot and its place in the cluster.
 
-use std::collections::BTreeSet;
-use std::sync::{MutexGuard, PoisonError};
+use std::{
+    collections::BTreeSet,
+    sync::{MutexGuard, PoisonError},
+};
 
 use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 use serde_json::json;
 
-use super::share::Share;
-use super::{CONTROL_PLANE_BYTE, Cluster, MAX_NODES, ranges};
-use crate::machine::Machine;
-use crate::site::sysctl;
-use crate::{Cni, Host, images};
+use super::{CONTROL_PLANE_BYTE, Cluster, MAX_NODES, ranges, share::Share};
+use crate::{Cni, Host, images, machine::Machine, site::sysctl};
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {

@@ -6,11 +6,8 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit};
 use serde_json::{Value, json};
 
-use super::Cluster;
-use super::node::Node;
-use super::ranges::commas;
-use crate::machine::quote;
-use crate::{ProxyMode, tools};
+use super::{Cluster, node::Node, ranges::commas};
+use crate::{ProxyMode, machine::quote, tools};
 
 const RUNTIME: &str = "unix:///run/containerd/containerd.sock";
 

@@ -1,15 +1,19 @@
 //! A cluster's certificates and kubeconfig files.
 
-use std::fs;
-use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::command::{Run, local};
-use crate::machine::write_file;
+use crate::{
+    command::{Run, local},
+    machine::write_file,
+};
 
 #[derive(Debug)]
 pub(crate) struct Pki {

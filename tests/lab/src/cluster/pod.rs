@@ -1,15 +1,20 @@
 //! Pods to send traffic between.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
-use std::sync::{Mutex, PoisonError};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Cluster, containers, is_ready};
-use crate::client::Client;
-use crate::command::{Run, local};
-use crate::{Host, PATIENCE, wait_for};
+use crate::{
+    Host, PATIENCE,
+    client::Client,
+    command::{Run, local},
+    wait_for,
+};
 
 /// A running pod in the namespace `default`. After its node reboots, look it up again with [`Cluster::pod`].
 #[derive(Clone, Debug)]

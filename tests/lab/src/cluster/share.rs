@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 
-use super::Cluster;
-use super::cni::{aws, calico};
-use super::ranges::{covers, node_subnets};
+use super::{
+    Cluster,
+    cni::{aws, calico},
+    ranges::{covers, node_subnets},
+};
 use crate::Cni;
 
 /// A node's part of the pod network, in one family.

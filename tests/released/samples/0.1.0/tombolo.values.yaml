@@ -73,6 +73,7 @@ gateway:
   resources:
     requests: {cpu: 100m, memory: 48Mi}
 routeAgent:
+  maxUnavailable: 25%
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 10m, memory: 24Mi}

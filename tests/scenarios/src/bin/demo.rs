@@ -5,8 +5,7 @@ use std::{env, process::ExitCode, time::Instant};
 use anyhow::{Result, ensure};
 use tombolo_lab::{ClusterSpec, Pod, ProxyMode, in_parallel, wait_for};
 use tombolo_scenarios::{
-    IMAGE, PATIENCE, Set, contains, equal, eventually, flows::Flows, losses::Loss, repository,
-    traffic,
+    IMAGE, PATIENCE, Set, contains, equal, eventually, flows::Flows, losses::Loss, traffic,
 };
 
 struct Demo {
@@ -49,12 +48,11 @@ impl Demo {
         tombolo(&set, "east", "status")?;
 
         if keep {
-            let tombolo = repository("target/dist/tombolo").canonicalize()?;
-            println!("\nThe clusters stay up. From the repository:\n");
             println!(
-                "cargo run -qp tombolo-lab -- run {} --context east status",
-                tombolo.display()
+                "\nThe clusters stay up. East is the broker too, so write east where the manual has hub."
             );
+            println!("The image is {IMAGE}. From the repository:\n");
+            println!("export PATH=$PWD/target/dist:$PATH    # for tombolo");
             println!("{}", set.lab.how_to_enter());
         } else {
             println!("\nDone. Removing the clusters; --keep would leave them up.");

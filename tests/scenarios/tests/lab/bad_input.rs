@@ -69,6 +69,7 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         ("north", "north.invitation --set cabel=vxlan", "cabel"),
         ("north", "north.invitation -f tabs.yaml", "tabs.yaml is not YAML"),
         ("north", "north.invitation --gateway south-1", "choose from north-1"),
+        ("north", "north.invitation -o json", "only --dry-run"),
         ("nowhere", "north.invitation", "Choose a context with --context"),
         (
             "north",
@@ -79,6 +80,9 @@ fn join_refuses_each_mistake_before_it_changes_the_cluster(world: &World) -> Res
         refused(world.tombolo(cluster, &format!("join {arguments} --image {IMAGE}")), message)?;
     }
     refused(world.tombolo("north", "join north.invitation"), "name your own with --image")?;
+    write(world, "report.xml", "an earlier run's success")?;
+    refused(world.tombolo("north", "verify --junit report.xml"), "neither a member nor a broker")?;
+    contains(&std::fs::read_to_string(world.lab.dir().join("report.xml"))?, r#"failures="1""#)?;
     let mut without_helm = world.lab.command("env");
     without_helm
         .arg("PATH=/nowhere")

@@ -4,9 +4,13 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::Result;
 use tombolo_lab::{Run, in_parallel};
-use tombolo_scenarios::{Set, contains, equal, refused, stage};
+use tombolo_scenarios::{Set, contains, equal, is_denied, refused, stage};
 
-use crate::{invitation::Invitation, scenarios, world::World};
+use crate::{
+    invitation::Invitation,
+    scenarios,
+    world::{WIREGUARD, World},
+};
 
 scenarios![
     an_invitation_lets_one_member_write_in_its_own_namespace_and_nothing_more,
@@ -14,6 +18,7 @@ scenarios![
     invitations_written_at_the_same_moment_get_distinct_ranges,
     a_revoked_members_addresses_rest_and_a_full_pool_says_so,
     setting_up_the_broker_again_changes_only_what_is_given,
+    a_broker_that_has_kept_only_its_memberships_is_recovered,
 ];
 
 fn as_member(world: &World, invitation: &Invitation, words: &str) -> Result<String> {
@@ -59,13 +64,20 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
     as_member(world, &old, "get memberships")?;
 
     world.tombolo("hub", "invite spare --replace")?;
-    anyhow::ensure!(
-        as_member(world, &old, "get --raw /apis/tombolo.dev/v1alpha1/memberships").is_err(),
-        "the old token works"
-    );
+    is_denied(as_member(world, &old, "get --raw /apis/tombolo.dev/v1alpha1/memberships"))?;
     let new = Invitation::read(world, "spare.invitation")?;
     as_member(world, &new, "get memberships")?;
     equal(ranges()?, old_ranges)?;
+    let values = format!("cable: vxlan\ninvitation: |\n  {}", new.text.replace('\n', "\n  "));
+    for (text, refusal) in [
+        (values.as_str(), "something other than"),
+        (include_str!("../../../../crates/api/samples/east.v1alpha1.yaml"), "another set"),
+    ] {
+        let file = world.lab.dir().join("mine");
+        std::fs::write(&file, text)?;
+        refused(world.invite("east --file mine"), refusal)?;
+        equal(std::fs::read_to_string(file)?, text)?;
+    }
 
     refused(world.tombolo("hub", "revoke spare"), "Give --yes")?;
     world.tombolo("hub", "revoke spare --yes")?;
@@ -76,11 +88,14 @@ fn a_new_invitation_ends_the_old_one_at_once_and_keeps_the_addresses(world: &Wor
 fn invitations_written_at_the_same_moment_get_distinct_ranges(world: &World) -> Result<()> {
     let (set, names): (&Set, _) = (world, ["m1", "m2", "m3", "m4", "m5", "m6"]);
     in_parallel(names, |name| set.invite(name))?;
-    let ranges = world.kubectl("hub", "get memberships -o jsonpath={..transitRanges[0]}")?;
+    let ranges = world.kubectl(
+        "hub",
+        &format!("get memberships {} -o jsonpath={{..transitRanges[0]}}", names.join(" ")),
+    )?;
     let mut distinct = Vec::from_iter(ranges.split(' '));
     distinct.sort();
     distinct.dedup();
-    equal(distinct.len(), ranges.split(' ').count())?;
+    equal(distinct.len(), names.len())?;
     in_parallel(names, |name| set.tombolo("hub", &format!("revoke {name} --yes"))).map(drop)
 }
 
@@ -118,5 +133,17 @@ fn setting_up_the_broker_again_changes_only_what_is_given(world: &World) -> Resu
             r#"{{"aliasPool":"248.0.0.0/7","transitPool":"252.0.0.0/8","url":"","version":"{version}"}}"#
         ),
     )?;
+    world.tombolo("hub", "broker init --alias-pool 248.0.0.0/6")?;
     contains(&world.status("hub")?, "MEMBER STATE PODS CABLE GATEWAYS\neast ")
+}
+
+fn a_broker_that_has_kept_only_its_memberships_is_recovered(world: &World) -> Result<()> {
+    world.pair(WIREGUARD)?;
+    world.kubectl("hub", "-n tombolo-broker delete configmap tombolo-broker")?;
+    refused(world.invite("east"), "not a broker")?;
+    contains(
+        &world.tombolo("hub", "broker init --recover-from east")?,
+        "already has every member",
+    )?;
+    contains(&world.invite("east")?, "east has joined with")
 }

@@ -37,7 +37,7 @@ fn status_follows_the_probes_and_its_history_and_events_tell_what_happened(
     let watch = Process::spawn(&mut world.command("east", "status --watch"))?;
     let status = json_of(world, "status")?;
     equal(
-        json!([status["readyNodes"], status["clusters"][1]["name"], status["tunnels"][3]["state"]]),
+        json!([status["readyNodes"], status["members"][1]["name"], status["tunnels"][3]["state"]]),
         json!([3, "west", "Up"]),
     )?;
     ensure!(status["tunnels"][0]["lossPerMille"].is_u64(), "{status}");
@@ -83,10 +83,10 @@ fn get_lists_any_kind_across_members_and_only_warns_of_one_that_is_away(
     };
     let pods = rows("po -l app=web-3")?;
     equal(&*pods[0], "CLUSTER NAME READY STATUS RESTARTS AGE ADDRESS")?;
+    equal(pods.len(), 3)?;
     for (row, (cluster, pod)) in pods[1..].iter().zip([("east", &east), ("west", &west)]) {
         ensure!(
-            pods.len() == 3
-                && row.starts_with(&format!("{cluster} web-3 1/1 Running"))
+            row.starts_with(&format!("{cluster} web-3 1/1 Running"))
                 && row.ends_with(&format!(" {}", pod.ip())),
             "{pods:?}"
         );

@@ -344,6 +344,10 @@ fn case_25_the_service_can_be_reached_from_every_cluster(world: &World) -> Resul
 fn case_26_only_the_exporting_cluster_answers(world: &World) -> Result<()> {
     let service = from_a(world, "case-26", without_affinity(json!({})))?;
     service.create(B, without_affinity(json!({})))?;
+    // B's controller has seen that Service once it has acted on a later one.
+    let later = world.service("case-26-later");
+    later.export(B, without_affinity(json!({})))?;
+    later.reaches(B, 42, &[B])?;
     PAIR.into_iter().try_for_each(|cluster| service.reaches(cluster, 42, &[A]))
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tombolo_lab::Run;
 use tombolo_scenarios::{
-    contains, equal, eventually, flows::Flows, kernel, losses, refused, stage,
+    contains, equal, eventually, flows::Flows, kernel, losses, objects, refused, stage,
 };
 
 use crate::{
@@ -119,12 +119,8 @@ fn a_bad_export_is_set_aside_and_a_cluster_limits_what_it_exports_and_imports(
     service.export("west", without_affinity(json!({ "ports": [tcp("http", 80)] })))?;
     service.reaches("east", 80, &["west"])?;
     let export = |name: &str, changes: Value| {
-        let mut spec = json!({ "exportedAt": 0, "type": "ClusterSetIP", "ipFamilies": ["IPv4"], "ports": [{ "name": "http", "port": 80 }] });
-        changes
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| spec[key] = value.clone());
+        let spec = json!({ "exportedAt": 0, "type": "ClusterSetIP", "ipFamilies": ["IPv4"], "ports": [{ "name": "http", "port": 80 }] });
+        let spec = objects::with(spec, &changes);
         mallory.publish("SharedService", name, spec)
     };
     // As the oldest export, it would decide the ports.

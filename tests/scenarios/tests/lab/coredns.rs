@@ -7,7 +7,7 @@ use serde_json::json;
 use tombolo_scenarios::{
     contains,
     dns::{self, RecordType},
-    equal, eventually,
+    equal, eventually, refused,
     stage::{self, Staged},
 };
 
@@ -198,9 +198,6 @@ fn a_corefile_that_imports_coredns_custom_is_left_alone_and_resolves(world: &Wor
     equal(corefile(world, "north")?, &*like_k3s)?;
 
     world.members(&["east", "west"], WIREGUARD)?;
-    ensure!(
-        world.kubectl("north", "-n kube-system get configmap coredns-custom").is_err(),
-        "it is left behind"
-    );
+    refused(world.kubectl("north", "-n kube-system get configmap coredns-custom"), "not found")?;
     world.members(&THREE, WIREGUARD)
 }

@@ -5,7 +5,9 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tombolo_lab::{Process, Run};
-use tombolo_scenarios::{IMAGE, contains, equal, eventually, kernel, refused, stage, traffic};
+use tombolo_scenarios::{
+    IMAGE, contains, equal, eventually, is_denied, kernel, refused, stage, traffic,
+};
 
 use crate::{
     invitation::Invitation,
@@ -168,13 +170,7 @@ fn revoking_ends_the_credential_the_tunnels_and_the_services(world: &World) -> R
         READ,
         "delete --raw /apis/tombolo.dev/v1alpha1/namespaces/tombolo-member-north/sharedslices",
     ] {
-        let refusal = invitation
-            .kubectl_with(world, &token, words)?
-            .run()
-            .err()
-            .context("the credential works")?
-            .to_string();
-        ensure!(refusal.contains("Forbidden") || refusal.contains("logged in"), refusal);
+        is_denied(invitation.kubectl_with(world, &token, words)?.run())?;
     }
     service.is_gone()?;
     for node in world.cluster("east").nodes() {

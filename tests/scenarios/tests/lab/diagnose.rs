@@ -142,7 +142,7 @@ const FAULTS: &[Fault] = &[
             world
                 .cluster("east")
                 .node(3)
-                .sh("ip rule delete pref 104; nft flush chain inet tombolo forward")
+                .sh("ip rule delete pref 106; nft flush chain inet tombolo forward")
                 .map(|_| vec![hung])
         },
         words: "",
@@ -150,7 +150,7 @@ const FAULTS: &[Fault] = &[
         object: "node/east-3",
         says: &[
             "its daemon does not answer",
-            "lacks the IPv4 policy rule 104, rules of the chain forward",
+            "lacks the IPv4 policy rule 106, rules of the chain forward",
         ],
     },
     Fault {

@@ -5,7 +5,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tombolo_lab::{Host, Pod};
 use tombolo_scenarios::{
@@ -13,6 +13,7 @@ use tombolo_scenarios::{
     dns::{self, RecordType},
     equal, eventually,
     objects::{self, clusterset_name},
+    refused,
     stage::{self, Staged},
     traffic,
 };
@@ -49,7 +50,8 @@ impl World {
                 "-n tombolo-system get service tombolo-dns -o jsonpath={.spec.clusterIP}",
             )?;
             eventually("the block", || {
-                contains(&self.kubectl(cluster, "-n kube-system get configmaps -o yaml")?, &server)
+                let maps = "-n kube-system get configmaps coredns coredns-custom --ignore-not-found -o yaml";
+                contains(&self.kubectl(cluster, maps)?, &server)
             })?;
             self.restart_coredns(cluster)?;
         }
@@ -92,14 +94,11 @@ impl World {
 impl Service<'_> {
     /// Makes the Service, with the ports `tcp` and `udp` on 42 unless `changes` to its spec say otherwise.
     pub fn create(&self, cluster: &str, changes: Value) -> Result<()> {
-        let mut spec = json!({
-            "selector": { "app": self.world.worker_pod(cluster)?.name() },
+        let spec = json!({ "selector": { "app": self.world.worker_pod(cluster)?.name() },
             "ports": [tcp("tcp", 42), { "name": "udp", "protocol": "UDP", "port": 42, "targetPort": 7 }],
             "sessionAffinity": "ClientIP", "sessionAffinityConfig": { "clientIP": { "timeoutSeconds": 10 } },
         });
-        for (key, value) in changes.as_object().into_iter().flatten() {
-            spec[key] = value.clone();
-        }
+        let spec = objects::with(spec, &changes);
         self.world.cluster(cluster).apply(&objects::service(self.name, spec).to_string())
     }
 
@@ -144,7 +143,7 @@ impl Service<'_> {
         );
         PAIR.into_iter().try_for_each(|cluster| {
             eventually("the import to go", || {
-                ensure!(self.import(cluster).is_err(), "it is there");
+                refused(self.import(cluster), "not found")?;
                 equal(self.world.kubectl(cluster, &derived)?, "")
             })
         })

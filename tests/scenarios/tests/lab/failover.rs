@@ -135,13 +135,11 @@ fn a_dead_gateways_slot_goes_to_a_newly_chosen_node_or_to_the_spare(world: &Worl
     let slots = [slot("east", 1)?, slot("west", added[0])?];
     let patience = |seconds: u32| {
         in_parallel(["east", "west"], |member| {
-            {
-                // Less than the chart allows, to save time.
-                let flags = format!(
-                    "--reuse-values --skip-schema-validation --set gateway.replaceAfterSeconds={seconds}"
-                );
-                set.helm_chart(member, "upgrade", &format!("{member}.invitation"), &flags)
-            }
+            // Less than the chart allows, to save time.
+            let flags = format!(
+                "--reuse-values --skip-schema-validation --set gateway.replaceAfterSeconds={seconds}"
+            );
+            set.helm_chart(member, "upgrade", &format!("{member}.invitation"), &flags)
         })
     };
     patience(15)?;

@@ -1,6 +1,6 @@
 //! Living beside another Multi-Cluster Services controller. Karmada's objects are imitated.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 use tombolo_scenarios::{contains, equal, eventually, refused, stage, traffic};
 
@@ -85,7 +85,7 @@ fn where_karmada_is_in_use_the_crds_are_left_to_it(world: &World) -> Result<()> 
         world.kubectl("north", "delete namespace karmada-cluster").map(drop)
     });
     contains(&world.join("north", "")?, "they are left to Karmada")?;
-    ensure!(world.kubectl("north", &format!("get {CRDS}")).is_err(), "the CRDs were installed");
+    equal(world.kubectl("north", &format!("get {CRDS} --ignore-not-found -o name"))?, "")?;
     traffic::flows_between(&world.pod("north", 1)?, &world.pod("west", 3)?)?;
 
     world.cluster("north").apply(OLD_CRDS)?;

@@ -26,6 +26,9 @@ fn a_gateway_on_kernel_wireguard_carries_traffic_on_two_lanes_through_nat_and_as
     let (east, west) = (world.pod("east", 3)?, world.pod("west", 3)?);
     // The guest hashes on addresses alone, which would keep two pods on one lane.
     world.join("east", "--set hashOnPorts=true")?;
+    let _hashing = tombolo_scenarios::stage::until_dropped(|| {
+        world.join("east", "--set hashOnPorts=false").map(drop)
+    });
     let mut spec = GuestSpec::new(GUEST);
     for daemon in ["gateway", "route-agent"] {
         spec = spec.file(&format!("/{daemon}.conf"), kubeconfig(world, daemon)?);

@@ -27,6 +27,7 @@ const BEGINNINGS: &[&str] = &[
     "mixed::ranges_grow",
     "mixed::the_vxlan_cable",
     "network::three_clusters_are_one_network_over_vxlan",
+    "outages::a_refused_advertisement",
     "outages::without_any_api_server",
     "paths::a_load_balancer",
     "paths::connections_survive_a_new_public_address",

@@ -48,7 +48,7 @@ use std::{
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Failed, Trial};
-use tombolo_scenarios::repository;
+use tombolo_scenarios::{repository, stage};
 
 use self::world::World;
 
@@ -120,12 +120,18 @@ fn main() -> ExitCode {
     let mut scenarios = modules.concat();
     // `scripts/test` prepares for these only when asked for them.
     let on_request = [vm::SCENARIOS, packages::SCENARIOS, beside::SCENARIOS].concat();
-    let is_named = |name: &str| {
-        arguments.filter.as_ref().is_some_and(|filter| name.starts_with(&format!("lab::{filter}")))
-    };
-    scenarios.extend(on_request.into_iter().filter(|(name, _)| is_named(name)));
-    if let Some(parts) = arguments.filter.take_if(|filter| filter.contains(',')) {
-        scenarios.retain(|(name, _)| parts.split(',').any(|part| name.contains(part)));
+    if let Some(filter) = arguments.filter.take() {
+        let parts = Vec::from_iter(filter.split(','));
+        let is_named =
+            |name: &str| parts.iter().any(|part| name.starts_with(&format!("lab::{part}")));
+        scenarios.extend(on_request.into_iter().filter(|(name, _)| is_named(name)));
+        scenarios.retain(|(name, _)| parts.iter().any(|part| name.contains(part)));
+        if let Some(part) =
+            parts.iter().find(|part| !scenarios.iter().any(|(name, _)| name.contains(*part)))
+        {
+            eprintln!("no scenario has {part:?} in its name: `scripts/test lab --list` lists them");
+            return ExitCode::FAILURE;
+        }
     }
     let conclusion = libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
     WORLD.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -142,7 +148,7 @@ fn run((name, scenario): Scenario) -> Result<(), Failed> {
     let world = kept.map_or_else(start, Ok).map_err(|error| format!("{error:#}"))?;
     let started = Instant::now();
     let joined = if must_join { join_all(&world) } else { Ok(()) };
-    let Err(error) = joined.and_then(|()| scenario(&world)) else {
+    let Err(error) = joined.and_then(|()| scenario(&world)).and(stage::all_were_undone()) else {
         eprint!("[{} s] ", started.elapsed().as_secs());
         *shared = Some((world, setting));
         return Ok(());

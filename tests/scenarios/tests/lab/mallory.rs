@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tombolo_lab::Run;
 use tombolo_scenarios::{
-    eventually,
+    eventually, objects,
     stage::{self, Staged},
 };
 
@@ -56,12 +56,8 @@ impl<'a> Mallory<'a> {
     /// An honest advertisement, but for `changes`.
     pub fn advertise(&self, changes: Value) -> Result<String> {
         let revision = std::time::UNIX_EPOCH.elapsed()?.as_millis();
-        let mut spec = json!({ "clusterUid": "hers", "revision": revision, "podRanges": ["10.66.0.0/16"], "views": [{ "member": "east" }, { "member": "west" }] });
-        changes
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| spec[key] = value.clone());
+        let spec = json!({ "clusterUid": "hers", "revision": revision, "podRanges": ["10.66.0.0/16"], "views": [{ "member": "east" }, { "member": "west" }] });
+        let spec = objects::with(spec, &changes);
         self.publish("Advertisement", "mallory", spec)
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tombolo_lab::Pod;
-use tombolo_scenarios::{contains, equal, eventually, stage, traffic};
+use tombolo_scenarios::{contains, equal, eventually, objects, stage, traffic};
 
 use crate::{
     scenarios,
@@ -97,15 +97,17 @@ fn to_services(world: &World, (from, client): (&str, &Pod), to: &str, server: &P
     let ports =
         json!([{ "name": "http", "port": 80 }, { "name": "echo", "port": 7, "protocol": "UDP" }]);
     let spec = json!({ "selector": { "app": server.name() }, "ports": ports });
-    let service = json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": server.name() }, "spec": spec });
+    let service = objects::service(server.name(), spec);
     world.cluster(to).apply(&service.to_string())?;
     let (remote, imported) =
         (world.cluster_ip(to, server.name())?, world.derive_service(from, server)?);
     let expected = format!("{to}/{}", server.name());
     for source in [client.network()?, world.cluster(from).node(3), world.cluster(from).node(1)] {
         for address in [remote, imported] {
-            eventually("kube-proxy", || equal(traffic::get(&source, address, "/")?, &*expected))?;
-            traffic::get_on_every_path(&source, address, "/", &expected)?;
+            // Each gateway has a kube-proxy of its own.
+            eventually("kube-proxy", || {
+                traffic::get_on_every_path(&source, address, "/", &expected)
+            })?;
         }
         traffic::udp_echo(&source, server, (remote, 7), 100)?;
     }
@@ -175,25 +177,17 @@ fn members_with_different_cables_say_so_and_send_nothing(world: &World) -> Resul
     let printed = world.join("east", "--cable wireguard")?;
     contains(&printed, "warning: west uses the vxlan cable and east uses wireguard")?;
     world.status_says("west", "\neast CableMismatch ")?;
-    eventually("west's tunnels to go", || {
-        equal(world.cluster("west").node(1).sh("ip -br link | grep -c tombolo")?, "1\n")
-    })?;
+    for gateway in 1..=2 {
+        eventually("west's tunnels to go", || {
+            equal(world.cluster("west").node(gateway).sh("ip -br link | grep -c tombolo")?, "1\n")
+        })?;
+    }
     let capture = world.cluster("east").router().capture("wan0", "not tcp port 6443 and ip")?;
     let own_capture = world.cluster("west").router().capture("wan0", "not tcp port 6443 and ip")?;
     for (from, to) in [(&east, &west), (&west, &east)] {
         ensure!(traffic::ping(&from.network()?, to.ip()).is_err(), "traffic passes");
     }
-    equal([packet_count(capture)?, packet_count(own_capture)?], [0, 0])
-}
-
-pub fn packet_count(capture: tombolo_lab::Capture) -> Result<usize> {
-    let pcap = capture.finish()?;
-    let (mut rest, mut count) = (pcap.get(24..).unwrap_or_default(), 0);
-    while let Some((header, body)) = rest.split_first_chunk::<16>() {
-        let length = u32::from_ne_bytes([header[8], header[9], header[10], header[11]]);
-        (rest, count) = (body.get(length as usize..).unwrap_or_default(), count + 1);
-    }
-    Ok(count)
+    equal([capture.count()?, own_capture.count()?], [0, 0])
 }
 
 fn wg_shows_the_lanes_and_no_private_key_leaves_its_node(world: &World) -> Result<()> {

@@ -1,24 +1,28 @@
 //! Services follow the data path, and neither they nor failover need a control plane.
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tombolo_lab::{Signal, in_parallel};
 use tombolo_scenarios::{
     dns::{self, RecordType},
     equal, eventually,
     flows::{self, Flows},
     losses::{self, Loss},
+    objects,
     objects::clusterset_name,
+    refused, stage,
     stage::{AGENT, GATEWAY},
+    traffic,
 };
 
 use crate::{
     exports::{PAIR, without_affinity},
     scenarios,
-    world::World,
+    world::{WIREGUARD, World},
 };
 
 scenarios![
+    a_refused_advertisement_is_named_and_can_be_corrected,
     a_clusters_backends_go_with_its_tunnels_and_not_with_its_api_server,
     without_any_api_server_restarted_containers_route_fail_over_and_answer_dns,
 ];
@@ -102,4 +106,45 @@ fn without_any_api_server_restarted_containers_route_fail_over_and_answer_dns(
         equal(dns::summary(&ask(flows::SERVICE)?), [service.to_string()])
     })?;
     equal(format!("{:?}", ask("absent")?.metadata.response_code), "ServFail")
+}
+
+fn a_refused_advertisement_is_named_and_can_be_corrected(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    let object = |kind: &str, spec: Value| json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": { "name": "relays" }, "spec": spec });
+    let rule = json!({ "apiGroups": ["tombolo.dev"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["advertisements"] });
+    let check = json!({ "expression": "has(object.spec.relays) && object.spec.relays", "message": "all must relay" });
+    world.cluster("hub").apply(&objects::list([
+        object(
+            "ValidatingAdmissionPolicy",
+            json!({ "matchConstraints": { "resourceRules": [rule] }, "validations": [check] }),
+        ),
+        object(
+            "ValidatingAdmissionPolicyBinding",
+            json!({ "policyName": "relays", "validationActions": ["Deny"] }),
+        ),
+    ]))?;
+    let _policy = stage::until_dropped(|| {
+        world
+            .kubectl(
+                "hub",
+                "delete validatingadmissionpolicybinding,validatingadmissionpolicy relays",
+            )
+            .map(drop)
+    });
+    let trial = r#"-n tombolo-member-east patch advertisement east --dry-run=server --type merge -p {"spec":{"relays":false}}"#;
+    eventually("the policy", || refused(world.kubectl("hub", trial), "all must relay"))?;
+
+    let relay = |value: bool| {
+        world.helm_chart(
+            "east",
+            "upgrade",
+            "east.invitation",
+            &format!("--reuse-values --set relay={value}"),
+        )
+    };
+    relay(false)?;
+    world.status_says("east", "all must relay")?;
+    traffic::flows_between(&east, &west)?;
+    relay(true)?;
+    world.status_says("east", "\neast (this one) Joined ").map(drop)
 }

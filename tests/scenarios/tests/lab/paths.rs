@@ -11,7 +11,7 @@ use tombolo_scenarios::{
 };
 
 use crate::{
-    network::{SECRET, packet_count},
+    network::SECRET,
     scenarios,
     world::{THREE, WIREGUARD, World},
 };
@@ -134,7 +134,7 @@ fn the_private_address_is_used_and_trying_a_dead_one_loses_nothing_and_names_it(
         "! \"192.0.2.300\" in west-1's annotation tombolo.dev/public-address is ignored",
     )?;
     world.status_says("east", "- west/west-2 offers 192.0.2.1:40020, which does not answer")?;
-    ensure!(packet_count(tried)? > 0, "the dead address was never tried");
+    ensure!(tried.count()? > 0, "the dead address was never tried");
     nat::endpoints_are(world, "east", "west", "172.18.2.")?;
     flows.lost_nothing()
 }
@@ -238,7 +238,7 @@ fn a_black_hole_for_large_packets_is_measured_and_again_when_it_narrows(
         set.cluster("west").router().capture("lan0", "udp port 9")?,
     );
     too_large.send_to(&[0; 1300], (set.cluster("west").node(3).address(), 9))?;
-    equal([packet_count(sent)?, packet_count(arrived)?], [1, 0])?;
+    equal([sent.count()?, arrived.count()?], [1, 0])?;
     drop(staged);
     // The pods would remember the narrow path for ten minutes.
     ends.iter().try_for_each(|(_, pod, _)| pod.network()?.sh("ip route flush cache").map(drop))

@@ -59,17 +59,18 @@ fn a_dry_run_changes_nothing_and_its_openings_are_all_that_a_join_needs(
     equal(state()?, before)?;
 
     // Apart from the workstation's way to the API server, north's router passes the printed rows and nothing else.
-    let rows = preview["openings"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter(|row| row["destination"] != "every node" && row["source"] != "later gateways");
+    let rows =
+        preview["openings"].as_array().into_iter().flatten().filter(|row| {
+            row["destination"] != "every node" && row["sources"][0] != "later gateways"
+        });
     let rules = String::from_iter(rows.map(|row| {
-        let [source, destination, protocol, port] = ["source", "destination", "protocol", "port"]
-            .map(|field| row[field].as_str().unwrap_or_default());
+        let [destination, protocol] =
+            ["destination", "protocol"].map(|field| row[field].as_str().unwrap_or_default());
+        let (sources, port) =
+            (row["sources"].to_string().replace(['[', ']', '"'], ""), &row["port"]);
         format!(
-            "ip saddr {} ip daddr {destination} {} dport {port} accept; ",
-            source.replace("every node", "172.18.3.0/24"),
+            "ip saddr {{ {} }} ip daddr {destination} {} dport {port} accept; ",
+            sources.replace("every node", "172.18.3.0/24"),
             protocol.to_lowercase()
         )
     }));
@@ -106,6 +107,7 @@ fn a_block_drops_traffic_and_services_without_the_broker_and_ends_on_request(
     });
     world.status_says("east", "\nnorth Blocked ")?;
     eventually("the import to go", || refused(service.import("east"), "not found"))?;
+    refused(world.tombolo("east", "diagnose service from-north"), "north is blocked here")?;
     world.status_says("north", "\neast Unreachable ")?;
     for (from, to) in [(&east, &north), (&north, &east)] {
         eventually("the block", || {

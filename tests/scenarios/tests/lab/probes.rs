@@ -135,12 +135,15 @@ fn one_clusters_interval_slows_the_probes_of_both(world: &World) -> Result<()> {
         world.join("east", "--set probes.intervalMillis=1000")?;
         // West has four lanes, so nine probes take two intervals.
         eventually("the slower pace", || {
-            let started = Instant::now();
-            world
+            let probes = world
                 .cluster("west")
                 .router()
-                .sh("timeout 30 tcpdump -n --immediate-mode -Q out -c 9 -i wan0 udp 2>&1")?;
-            equal(started.elapsed() > Duration::from_millis(1900), true)
+                .sh("timeout 30 tcpdump -tt -n --immediate-mode -Q out -c 9 -i wan0 udp")?;
+            let times = Vec::from_iter(
+                probes.lines().filter_map(|line| line.split(' ').next()?.parse::<f64>().ok()),
+            );
+            ensure!(times.len() == 9 && times[8] - times[0] > 1.5, "{times:?}");
+            Ok(())
         })?;
         world.join("east", "--set probes.intervalMillis=100").map(drop)
     })

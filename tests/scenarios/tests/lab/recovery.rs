@@ -82,7 +82,8 @@ fn members_outlast_a_new_authority_and_the_total_loss_of_the_broker(world: &Worl
     refused(world.invite("east"), "give --replace")?;
     world.cluster("hub").wipe_etcd()?;
     world.tombolo("hub", "broker init")?;
-    eventually("the CRDs", || world.invite("west"))?;
+    eventually("the CRDs", || refused(world.invite("west"), "If this broker replaces a lost one"))?;
+    eventually("an invitation all the same", || world.invite("west --replace"))?;
     refused(world.join("west", ""), "run `tombolo broker init --recover-from CONTEXT`")?;
     refused(world.tombolo("hub", "broker init --recover-from hub"), "hub is not a member")?;
     refused(
@@ -90,6 +91,7 @@ fn members_outlast_a_new_authority_and_the_total_loss_of_the_broker(world: &Worl
         "revoke the members that were invited since: west",
     )?;
     world.tombolo("hub", "revoke west --yes")?;
+    std::fs::remove_file(world.lab.dir().join("west.invitation"))?;
 
     world.tombolo("hub", "broker init --recover-from east")?;
     let releases = world.kubectl("hub", "-n tombolo-broker get secrets -l owner=helm -o json")?;

@@ -3,8 +3,7 @@
 use std::{collections::BTreeSet, env, fs};
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
-
+use serde_json::{Value, json};
 use tombolo_released::{leaves, releases, samples};
 use tombolo_scenarios::{IMAGE, eventually, flows::Flows, repository};
 
@@ -30,15 +29,24 @@ fn json_output_keeps_every_released_field(world: &World) -> Result<()> {
         ("status", "east", "status"),
         ("diagnose", "east", "diagnose"),
         ("fault", "east", "diagnose service missing"),
+        ("history", "east", "status --history"),
+        ("broker", "hub", "status"),
+        ("get", "east", "get pods web-3"),
         ("version", "east", "version"),
         ("verify", "east", "verify"),
         ("join", "north", &preview),
     ] {
         let file = format!("{name}.output.json");
         eventually(name, || {
-            let printed: Value = serde_json::from_slice(
+            let mut printed: Value = serde_json::from_slice(
                 &world.command(cluster, &format!("{words} -o json")).output()?.stdout,
             )?;
+            // What `get` passes on is Kubernetes' own format.
+            if let Some(items) = printed.get_mut("items").and_then(Value::as_array_mut) {
+                items
+                    .iter_mut()
+                    .for_each(|item| item["object"] = json!({ "kind": item["object"]["kind"] }));
+            }
             if is_recording {
                 record(&file, &printed)?;
             }

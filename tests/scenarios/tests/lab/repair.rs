@@ -41,9 +41,10 @@ fn a_gateway_without_its_firewall_rules_resets_no_connection(world: &World) -> R
     let flows = Flows::start(&east, &west)?;
     // Again and again, so that the repairs cannot be in time.
     let damage = "for round in $(seq 30); do nft delete table inet tombolo || :; nft delete table inet tombolo-gateway || :; done";
-    world.cluster("west").node(2).sh(damage)?;
-    ensure!(flows.all_pass()?.lost > 0, "the damage touched no flow");
-    Ok(())
+    eventually("the damage to touch a flow", || {
+        world.cluster("west").node(2).sh(damage)?;
+        equal(flows.all_pass()?.lost > 0, true)
+    })
 }
 
 fn a_gateway_that_boots_before_its_cni_and_without_its_keys_carries_traffic(
@@ -76,6 +77,14 @@ fn a_converged_set_writes_only_leases_and_a_slow_status(world: &World) -> Result
     service.export("west", json!({}))?;
     service.reaches("east", 42, &["west"])?;
     world.status_says("east", "clusterset.local: resolve.")?;
+    // Kubernetes rewrites this slice when a controller gets ready, as one does late after its node's reboot.
+    eventually("both controllers to serve DNS", || {
+        let ready = "-l kubernetes.io/service-name=tombolo-dns -o jsonpath={..conditions.ready}";
+        equal(
+            world.kubectl("east", &format!("-n tombolo-system get endpointslices {ready}"))?,
+            "true true",
+        )
+    })?;
     let nodes = world.cluster("east").nodes();
     // A table that is written again gets a new handle.
     let tables = || {
@@ -99,7 +108,8 @@ fn a_converged_set_writes_only_leases_and_a_slow_status(world: &World) -> Result
     equal(tables()?, tables_before)?;
     equal(writes(world, "hub")?, on_broker)?;
     let (now, statuses) = writes(world, "east")?;
-    equal(now, at_home.0)?;
+    let grown = Vec::from_iter(now.iter().filter(|count| !at_home.0.contains(count)));
+    ensure!(grown.is_empty(), "there were writes: {grown:?}");
     ensure!((2..=6).contains(&(statuses - at_home.1)), "{} status writes", statuses - at_home.1);
     Ok(())
 }

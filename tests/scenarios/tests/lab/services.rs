@@ -82,7 +82,7 @@ fn export_refuses_what_cannot_work_and_an_early_export_waits_for_its_service(
     service.condition("west", "Valid", "False/NoService")?;
     service.create("west", json!({ "type": "NodePort" }))?;
     world.kubectl("west", "annotate serviceexport early tombolo.dev/prefer=West")?;
-    service.condition("west", "tombolo.dev/prefer", "False/Ignored")?;
+    service.condition("west", "tombolo.dev/PreferenceAccepted", "False/Ignored")?;
     service.reaches("east", 42, &["west"])?;
     contains(
         &world.tombolo("west", "export service early --prefer wset")?,
@@ -233,7 +233,8 @@ fn every_replica_answers_over_udp_and_tcp_with_the_chosen_ttl(world: &World) -> 
     };
     eventually("both replicas", || each_replica_answers(5))?;
     world.join("east", "--set services.dns.ttl=7")?;
-    eventually("the new replicas", || each_replica_answers(7))
+    eventually("the new replicas", || each_replica_answers(7))?;
+    world.join("east", "--set services.dns.ttl=5").map(drop)
 }
 
 fn traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_reachable(

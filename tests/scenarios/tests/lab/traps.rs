@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tombolo_lab::Signal;
 use tombolo_scenarios::{
     contains, equal, eventually, losses,
@@ -11,7 +11,6 @@ use tombolo_scenarios::{
 };
 
 use crate::{
-    network::packet_count,
     scenarios,
     world::{THREE, WIREGUARD, World},
 };
@@ -22,6 +21,7 @@ scenarios![
     the_cni_does_not_get_to_masquerade_pods,
     kube_proxys_mark_does_not_masquerade_outer_packets,
     a_remote_pod_reaches_pods_and_no_daemon_of_a_node,
+    a_gateway_hears_its_probes_where_the_local_rule_has_moved_to_100,
     a_forward_policy_of_drop_lets_us_through_but_a_network_policy_does_not,
     a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat,
 ];
@@ -32,7 +32,7 @@ fn a_deleted_lane_never_sends_traffic_down_the_default_route(world: &World) -> R
     let leaks = || {
         let capture = cluster.router().capture("wan0", &format!("dst {}", west.ip()))?;
         ensure!(traffic::ping(&on_gateway.network()?, west.ip()).is_err(), "the lane still works");
-        packet_count(capture)
+        capture.count()
     };
     eventually("the gateway to use its own lanes", || {
         contains(&cluster.node(1).sh(&format!("ip route get {}", west.ip()))?, "tombolo-wg")
@@ -136,9 +136,14 @@ fn a_remote_pod_reaches_pods_and_no_daemon_of_a_node(world: &World) -> Result<()
     let kubelets = on_worker.iter().chain(&on_gateway).map(|&address| (address, KUBELET));
     let others = [(on_worker[0], node_port), (world.cluster_ip("east", "kubernetes")?, 443)];
     tombolo_lab::in_parallel(kubelets.chain(others), |target| {
-        ensure!(traffic::connect(&from, target).is_err(), "{target:?} is open");
+        // The gateway refuses the ClusterIP's backend with an ICMP error, unless it has sent too many.
+        let error =
+            traffic::connect(&from, target).err().with_context(|| format!("{target:?} is open"))?;
+        let cause = error.root_cause().to_string();
+        ensure!(cause.contains("timed out") || cause.contains("No route to host"), error);
         Ok(())
     })?;
+    traffic::connect(&east.network()?, others[1])?;
     traffic::ping(&from, on_worker[0])?;
     traffic::reaches(&west, &east)?;
 
@@ -196,7 +201,6 @@ fn a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat(world: &Wor
     let (north, east) = (world.cluster("north"), world.cluster("east"));
     let (on_north, on_east) = (world.pod("north", 1)?, world.pod("east", 3)?);
     let (on_north_network, public) = (on_north.network()?, "172.19.1.2:");
-    on_east.network()?;
     let nat = stage::firewall(
         &east.router(),
         "chain out { type nat hook postrouting priority srcnat; ip daddr 172.18.3.0/24 meta l4proto udp masquerade random; }
@@ -235,4 +239,22 @@ fn a_restarted_gateway_needs_no_api_server_to_find_a_peer_behind_nat(world: &Wor
     drop((outage, nat));
     forget_flows()?;
     traffic::flows_between(&on_north, &on_east)
+}
+
+/// As Cilium does, and after a reboot it may do so after the gateway has made its rules.
+fn a_gateway_hears_its_probes_where_the_local_rule_has_moved_to_100(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    world.all_paths_in_use(&east, &west)?;
+    let _moved = stage::script(
+        &world.cluster("east").node(1),
+        "ip rule add pref 100 lookup local; ip rule delete pref 0",
+        "ip rule add pref 0 lookup local; ip rule delete pref 100 lookup local",
+    )?;
+    let gateway = world.transit_address("east", 1)?;
+    let route = format!(
+        "ip route get {gateway} from {} iif tombolo-wg0",
+        world.transit_address("west", 1)?
+    );
+    contains(&world.cluster("east").node(1).sh(&route)?, &format!("local {gateway} "))?;
+    traffic::flows_between(&east, &west)
 }

@@ -1,13 +1,19 @@
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
-use gotatun::noise::TimerParams;
-use gotatun::packet::{Packet, WgHandshakeInit};
+use gotatun::{
+    noise::TimerParams,
+    packet::{Packet, WgHandshakeInit},
+};
 
 use super::node::*;
-use crate::protocol::gate::{CEILING, HOST_LIMIT, LOAD_THRESHOLD};
-use crate::protocol::identity::{EarlyInitiation, Identity, MAX_EARLY};
-use crate::protocol::{Endpoint, Secret};
+use crate::protocol::{
+    Endpoint, Secret,
+    gate::{CEILING, HOST_LIMIT, LOAD_THRESHOLD},
+    identity::{EarlyInitiation, Identity, MAX_EARLY},
+};
 
 /// Nodes 1 and 2, of which node 1 repeats its initiation at every tick.
 fn impatient_pair() -> (Node, Node) {

@@ -1,14 +1,14 @@
 //! Node number n has the private key [n; 32], listens at 192.0.2.n, and owns 10.0.0.n in the tunnel.
 
-use std::cell::RefCell;
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::{
+    cell::RefCell,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use bytes::BytesMut;
 use etherparse::PacketBuilder;
-use gotatun::noise::TimerParams;
-use gotatun::packet::Packet;
-use gotatun::x25519;
+use gotatun::{noise::TimerParams, packet::Packet, x25519};
 
 use crate::protocol::*;
 

@@ -4,8 +4,7 @@ use gotatun::noise::TimerParams;
 use proptest::prelude::*;
 
 use super::node::*;
-use crate::protocol::ip::IpHeader;
-use crate::protocol::{Change, PeerChange};
+use crate::protocol::{Change, PeerChange, ip::IpHeader};
 
 #[test]
 fn hundreds_of_peers_each_get_their_own_packets_in_order() {

@@ -1,11 +1,12 @@
-use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use ipnetwork::IpNetwork;
 use proptest::prelude::*;
 
-use crate::protocol::AllowedIpChange;
-use crate::protocol::routes::Routes;
+use crate::protocol::{AllowedIpChange, routes::Routes};
 
 /// Few addresses, which differ in their first and last bits, so that prefixes often nest and collide.
 fn address() -> impl Strategy<Value = IpAddr> {

@@ -6,11 +6,11 @@ use anyhow::Result;
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use crate::Host;
-use crate::cluster::FIRST_GUEST_BYTE;
-use crate::cluster::node::Node;
-use crate::cluster::ranges::offset;
-use crate::site::sysctl;
+use crate::{
+    Host,
+    cluster::{FIRST_GUEST_BYTE, node::Node, ranges::offset},
+    site::sysctl,
+};
 
 // Each node has a slice of the LAN. Its first address is the pods' gateway.
 const FIRST_BYTE: usize = 100;

@@ -4,10 +4,15 @@ use anyhow::{Context, Result, ensure};
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use crate::cluster::node::Node;
-use crate::cluster::ranges::{node_subnets, offset};
-use crate::cluster::share::Share;
-use crate::{Cluster, PATIENCE, wait_for};
+use crate::{
+    Cluster, PATIENCE,
+    cluster::{
+        node::Node,
+        ranges::{node_subnets, offset},
+        share::Share,
+    },
+    wait_for,
+};
 
 const API_VERSION: &str = "crd.projectcalico.org/v1";
 

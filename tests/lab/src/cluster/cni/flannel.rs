@@ -3,9 +3,10 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::cluster::node::Node;
-use crate::cluster::share::Share;
-use crate::command::Run;
+use crate::{
+    cluster::{node::Node, share::Share},
+    command::Run,
+};
 
 pub(super) const NAT_CHAIN: &str = "FLANNEL-POSTRTG";
 const DEVICE: &str = "flannel.1";

@@ -8,12 +8,8 @@ use anyhow::Result;
 use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
-use super::Cluster;
-use super::node::Node;
-use super::ranges::covers;
-use super::share::Share;
-use crate::command::Run;
-use crate::{Cni, Host};
+use super::{Cluster, node::Node, ranges::covers, share::Share};
+use crate::{Cni, Host, command::Run};
 
 const NATIVE_NAT_CHAIN: &str = "POD-MASQ";
 

@@ -1,7 +1,6 @@
 //! A member's index and addresses on the broker.
 
 use std::time::Duration;
-use tombolo_api::names::DECLARED_LABEL;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -13,7 +12,7 @@ use kube::{
 use tombolo_api::{
     Range,
     broker::{Membership, MembershipSpec},
-    names::{BROKER, LEDGER_CONFIG_MAP},
+    names::{BROKER, DECLARED_LABEL, LEDGER_CONFIG_MAP},
     text,
 };
 use tombolo_daemon::api::{self, bounded};

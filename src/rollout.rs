@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment},
@@ -17,6 +17,7 @@ use tombolo_api::{
     local::Conditions,
     names::NAMESPACE,
     settings::Settings,
+    text,
 };
 use tombolo_controller::nodes::NodeFacts;
 use tombolo_daemon::api::{self, bounded};
@@ -25,7 +26,7 @@ use crate::{
     finding::Severity,
     installation::{POD_SELECTOR, Snapshot, list, pod_fault},
     status::findings,
-    terminal::Progress,
+    terminal::{Progress, say},
 };
 
 #[derive(Clone, PartialEq)]
@@ -35,6 +36,7 @@ enum Obstacle {
     Fault(String),
 }
 
+const ROLLING_OUT: &str = "waiting for the pods to be ready";
 const POLL: Duration = Duration::from_millis(250);
 /// A fault that lasts this long is not just a part of starting.
 const FAULT_PATIENCE: Duration = Duration::from_secs(15);
@@ -50,7 +52,14 @@ pub async fn until_ready(client: &Client, settings: &Settings, timeout: Duration
     while let Some(obstacle) = obstacle(client, settings, &dead).await? {
         match obstacle {
             Obstacle::Wait(what) if started.elapsed() >= timeout => {
-                bail!("still {what} after {timeout:?}: see `kubectl -n {NAMESPACE} get pods`")
+                let stuck = format!(
+                    "still {what} after {timeout:?}: see `kubectl -n {NAMESPACE} get pods`"
+                );
+                ensure!(what == ROLLING_OUT && !dead.is_empty(), stuck);
+                bail!(
+                    "{stuck}. A node that is not Ready can hold up a rolling update: see {}",
+                    text::short_list(&dead)
+                )
             }
             Obstacle::Wait(what) => {
                 progress.show(what);
@@ -68,15 +77,16 @@ pub async fn until_ready(client: &Client, settings: &Settings, timeout: Duration
     Ok(())
 }
 
-/// Another member's trouble does not fail a join. Returns what is still wrong after a while.
-pub async fn for_tunnels(client: &Client) -> Result<Vec<String>> {
+/// Another member's trouble does not fail a join. Warns of what is still wrong after a while.
+pub async fn for_tunnels(client: &Client) -> Result<()> {
     let (deadline, mut progress) = (Instant::now() + TUNNEL_PATIENCE, Progress::default());
     loop {
-        let Some(snapshot) = Snapshot::take(client).await? else { return Ok(Vec::new()) };
+        let Some(snapshot) = Snapshot::take(client).await? else { return Ok(()) };
         let mut findings = findings(&snapshot);
         findings.retain(|finding| finding.severity == Severity::Fault);
         if findings.iter().all(|finding| !finding.may_pass) || Instant::now() >= deadline {
-            return Ok(findings.into_iter().map(|finding| finding.message).collect());
+            findings.iter().for_each(|finding| say(&format!("warning: {}", finding.message)));
+            return Ok(());
         }
         progress.show("waiting for the tunnels");
         sleep(POLL).await;
@@ -109,9 +119,9 @@ async fn obstacle(
         return Ok(Some(Obstacle::Wait("waiting for the controller")));
     };
     let rolled_out = deployments.iter().all(deployment_is_ready)
-        && daemon_sets.iter().all(|set| daemon_set_is_ready(set, dead_nodes.len()))
+        && daemon_sets.iter().all(|set| daemon_set_is_ready(set, &pods, dead_nodes))
         && snapshot.cluster.spec.network == settings.network;
-    let pods = (!rolled_out).then_some(Obstacle::Wait("waiting for the pods to be ready"));
+    let pods = (!rolled_out).then_some(Obstacle::Wait(ROLLING_OUT));
     Ok(reported_obstacle(&snapshot, dead_nodes).or(pods))
 }
 
@@ -166,7 +176,15 @@ fn deployment_is_ready(deployment: &Deployment) -> bool {
     })
 }
 
-fn daemon_set_is_ready(set: &DaemonSet, dead_nodes: usize) -> bool {
+/// Its pods on dead nodes are not waited for.
+fn daemon_set_is_ready(set: &DaemonSet, pods: &[Pod], dead_nodes: &[String]) -> bool {
+    let has_a_pod = |node: &&String| {
+        pods.iter().any(|pod| {
+            pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(node)
+                && pod.owner_references().iter().any(|owner| owner.name == set.name_any())
+        })
+    };
+    let dead_nodes = dead_nodes.iter().filter(has_a_pod).count();
     set.status.as_ref().is_some_and(|status| {
         let needed =
             status.desired_number_scheduled - i32::try_from(dead_nodes).unwrap_or(i32::MAX);
@@ -174,4 +192,25 @@ fn daemon_set_is_ready(set: &DaemonSet, dead_nodes: usize) -> bool {
             && status.updated_number_scheduled.unwrap_or(0) >= needed
             && status.number_ready >= needed
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_dead_node_excuses_only_a_daemon_set_that_has_a_pod_there() {
+        let status =
+            json!({ "desiredNumberScheduled": 2, "updatedNumberScheduled": 1, "numberReady": 1 });
+        let set =
+            from_value(json!({ "metadata": { "name": "gateway" }, "status": status })).unwrap();
+        let pods = [("gateway", "a"), ("gateway", "b"), ("agent", "c")].map(|(owner, node)| {
+            let metadata = json!({ "ownerReferences": [{ "name": owner }] });
+            from_value(json!({ "metadata": metadata, "spec": { "nodeName": node } })).unwrap()
+        });
+        let is_ready = |dead: &str| daemon_set_is_ready(&set, &pods, &[dead.into()]);
+        assert_eq!(["b", "c"].map(is_ready), [true, false]);
+    }
 }
