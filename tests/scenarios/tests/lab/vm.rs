@@ -164,7 +164,11 @@ fn cluster_ips_lead_to_pods_only(world: &World, gateway: &Guest) -> Result<()> {
     let (inside, outside) = (world.pod("east", 1)?.network()?, world.pod("west", 1)?.network()?);
     for (service, port) in [("kubernetes", 443), ("kubelet", 80)] {
         let address = world.cluster_ip("east", service)?;
+        // kube-proxy refuses until IPVS has a backend and its ipset has the port, which would hide our rules.
+        let backend = format!("grep -A1 {:08X}:{port:04X} /proc/net/ip_vs", address.to_bits());
         eventually(service, || {
+            contains(&gateway.sh(&backend)?, "->")?;
+            gateway.sh(&format!("ipset test KUBE-CLUSTER-IP {address},tcp:{port}"))?;
             contains(&gateway.sh("ip address show kube-ipvs0")?, &format!(" {address}/"))?;
             traffic::connect(&inside, (address, port))
         })?;
