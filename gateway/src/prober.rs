@@ -121,6 +121,7 @@ impl Prober {
                 meter.lanes.iter().map(aim),
                 inputs.other_nodes.is_empty(),
                 inputs.probe_schedule(),
+                self.shared.started.elapsed(),
             );
             state.probes.set_host_sound(host_is_sound);
             let nodes = inputs.other_nodes.iter().filter_map(|node| ipv4(&node.transit_addresses));
@@ -140,9 +141,8 @@ impl Prober {
 
     /// For when what is known of the lanes no longer holds.
     pub fn forget_lanes(&self, inputs: &NodeInputs) {
-        self.shared.with(|state| {
-            state.probes.aim_at([], inputs.other_nodes.is_empty(), inputs.probe_schedule())
-        });
+        let (is_alone, time) = (inputs.other_nodes.is_empty(), self.shared.started.elapsed());
+        self.shared.with(|state| state.probes.aim_at([], is_alone, inputs.probe_schedule(), time));
     }
 
     pub fn set_draining(&self, draining: bool) {

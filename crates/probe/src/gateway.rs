@@ -42,6 +42,7 @@ pub enum Recipient {
 struct Lane {
     member: u16,
     path: Path,
+    added_at: Duration,
     /// Whether the routes have been made since it came up.
     is_routed: bool,
 }
@@ -79,6 +80,7 @@ impl GatewayProbes {
         lanes: impl IntoIterator<Item = (IpAddr, u16, bool)>,
         is_alone: bool,
         schedule: Schedule,
+        time: Duration,
     ) {
         let kept_or_new = |path: Option<Path>, timers| {
             let mut path = path.unwrap_or_else(|| Path::new(timers, self.clock.now()));
@@ -87,8 +89,10 @@ impl GatewayProbes {
         };
         let mut before = std::mem::take(&mut self.lanes);
         for (remote, member, is_routed) in lanes {
-            let path = kept_or_new(before.remove(&remote).map(|lane| lane.path), schedule.lanes);
-            self.lanes.insert(remote, Lane { member, path, is_routed });
+            let known = before.remove(&remote);
+            let added_at = known.as_ref().map_or(time, |lane| lane.added_at);
+            let path = kept_or_new(known.map(|lane| lane.path), schedule.lanes);
+            self.lanes.insert(remote, Lane { member, path, added_at, is_routed });
         }
         self.home = (!is_alone).then(|| kept_or_new(self.home.take(), schedule.nodes));
         self.schedule = schedule;
@@ -169,6 +173,11 @@ impl GatewayProbes {
         let now = self.clock.advance(time, self.schedule.tick());
         match (message.kind, self.lanes.get_mut(&from)) {
             (Kind::Lane, Some(lane)) => {
+                // One sent before the lane was added may have come under keys that are now gone.
+                let sent_at = time.saturating_sub(message.round_trip(now).unwrap_or_default());
+                if sent_at < lane.added_at {
+                    return;
+                }
                 let changed = lane.update(|path| path.handle_message(message, now));
                 if changed {
                     self.changed.insert(from);

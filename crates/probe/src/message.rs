@@ -63,11 +63,20 @@ const HEARS_YOU: u8 = 1;
 const DRAINING: u8 = 2;
 const DOUBTFUL: u8 = 4;
 
+/// A longer one comes from clock drift, or from an echo of an earlier process's clock.
+const PLAUSIBLE_ROUND_TRIP: Duration = Duration::from_secs(5);
+
 impl Message {
     /// The kinds and flags, at [`Self::KIND_OFFSET`], that say only that all is well. They can wait for the next tick.
     pub const ROUTINE: [[u8; 2]; 2] =
         [[Kind::Lane as u8, HEARS_YOU], [Kind::Query as u8, HEARS_YOU]];
     pub const KIND_OFFSET: u32 = MAGIC.len() as u32;
+
+    /// What its echo shows, if it arrives `now`.
+    pub(crate) fn round_trip(&self, now: Duration) -> Option<Duration> {
+        let time = Duration::from_micros(micros(now).wrapping_sub(self.echo?).into());
+        (time < PLAUSIBLE_ROUND_TRIP).then_some(time)
+    }
 
     /// A gateway's reply to this query, which it has `held` for so long.
     pub(crate) fn answer(&self, held: Duration, standing: Standing, reach: Reach) -> Self {

@@ -40,9 +40,6 @@ pub struct Path {
     hurried_ticks: u32,
 }
 
-/// A longer one comes from clock drift, or from an echo of an earlier process's clock.
-const PLAUSIBLE_ROUND_TRIP: Duration = Duration::from_secs(5);
-
 impl Path {
     pub fn health(&self) -> Health {
         self.health
@@ -97,9 +94,7 @@ impl Path {
     }
 
     pub(crate) fn handle_message(&mut self, message: Message, now: Duration) {
-        let sample = message.echo.map(|echo| micros(now).wrapping_sub(echo));
-        let sample = sample.map(|micros| Duration::from_micros(micros.into()));
-        if let Some(sample) = sample.filter(|sample| *sample < PLAUSIBLE_ROUND_TRIP) {
+        if let Some(sample) = message.round_trip(now) {
             self.round_trip = Some(self.round_trip.map_or(sample, |mean| (mean * 7 + sample) / 8));
         }
         let (pace, health) = (self.pace(), message.echo.map_or(Health::OneWay, |_| Health::Up));

@@ -35,7 +35,7 @@ fn probes(mut bytes: &[u8]) -> bool {
     );
     let (mut gateway, mut node, mut sizer) =
         (GatewayProbes::new(own, schedule), NodeProbes::new(schedule), Sizer::new(1420));
-    gateway.aim_at([(other, 2, true)], false, schedule);
+    gateway.aim_at([(other, 2, true)], false, schedule, Duration::ZERO);
     gateway.expect_nodes([other]);
     node.aim_at(&[other], schedule);
     let (mut now, mut any_was_read) = (Duration::ZERO, false);

@@ -40,7 +40,7 @@ impl Chain {
             wan: true,
         };
         chain.worker.aim_at(&[EAST], SCHEDULE);
-        chain.west.aim_at([(EAST, 1, true)], true, SCHEDULE);
+        chain.west.aim_at([(EAST, 1, true)], true, SCHEDULE, chain.time);
         chain.route(false);
         assert_eq!(chain.worker.poll_reach(), None);
         chain.run(1000);
@@ -50,7 +50,7 @@ impl Chain {
     }
 
     fn route(&mut self, is_routed: bool) {
-        self.east.aim_at([(WEST, 2, is_routed)], false, SCHEDULE);
+        self.east.aim_at([(WEST, 2, is_routed)], false, SCHEDULE, self.time);
     }
 
     /// Returns how the worker and west then see east's gateway.
@@ -137,6 +137,31 @@ fn a_drain_is_told_at_once_and_waits_for_a_restarting_agent_but_not_for_ever() {
         assert!(!chain.east.is_drained());
         chain.run(200);
         assert!(chain.east.is_drained());
+    }
+}
+
+#[test]
+fn a_probe_sent_under_the_old_keys_does_not_bring_a_lane_up() {
+    let ms = Duration::from_millis;
+    // It waits in the socket while the keys change, or is still inside the engine.
+    for arrival in [ms(110), ms(130)] {
+        let mut chain = Chain::new(true);
+        let start = chain.time;
+        chain.wan = false;
+        chain.run(90);
+        chain.west.handle_time(start + ms(110));
+        let (_, stale) = chain.west.poll_messages().pop().unwrap();
+        assert!(stale.echo.is_some());
+        chain.run(30);
+        chain.east.aim_at([], false, SCHEDULE, chain.time);
+        chain.route(false);
+        chain.run(10);
+        chain.east.handle_message(WEST, stale, start + arrival);
+        let health = |chain: &Chain| chain.east.paths().next().unwrap().1.health();
+        assert_eq!(health(&chain), Health::Unheard, "{arrival:?}");
+        chain.wan = true;
+        chain.run(100);
+        assert_eq!(health(&chain), Health::Up);
     }
 }
 

@@ -78,7 +78,7 @@ impl Crowd {
         let timers = Timers { interval: INTERVAL, misses: 4, longest_hold: Duration::ZERO };
         let schedule = Schedule { lanes: timers, nodes: timers };
         let mut probes = GatewayProbes::new(transit.into(), schedule);
-        probes.aim_at([(self.real.into(), 1, true)], true, schedule);
+        probes.aim_at([(self.real.into(), 1, true)], true, schedule, Duration::ZERO);
         lock(&self.gateways).push(Gateway {
             socket,
             tunnel,
