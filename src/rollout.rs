@@ -34,6 +34,8 @@ enum Obstacle {
     /// Time should cure it.
     Wait(&'static str),
     Fault(String),
+    /// Reported while pods come and go, so the new ones may cure it.
+    Unsettled(String),
 }
 
 const ROLLING_OUT: &str = "waiting for the pods to be ready";
@@ -71,6 +73,11 @@ pub async fn until_ready(client: &Client, settings: &Settings, timeout: Duration
                 bail!(fault)
             }
             Obstacle::Fault(_) => {}
+            Obstacle::Unsettled(fault) => {
+                ensure!(started.elapsed() < timeout, fault);
+                progress.show(ROLLING_OUT);
+                last_without_fault = Instant::now();
+            }
         }
         sleep(POLL).await;
     }
@@ -121,8 +128,20 @@ async fn obstacle(
     let rolled_out = deployments.iter().all(deployment_is_ready)
         && daemon_sets.iter().all(|set| daemon_set_is_ready(set, &pods, dead_nodes))
         && snapshot.cluster.spec.network == settings.network;
-    let pods = (!rolled_out).then_some(Obstacle::Wait(ROLLING_OUT));
-    Ok(reported_obstacle(&snapshot, dead_nodes).or(pods))
+    Ok(match reported_obstacle(&snapshot, dead_nodes) {
+        Some(Obstacle::Fault(fault)) if pods.iter().any(|pod| comes_or_goes(pod, dead_nodes)) => {
+            Some(Obstacle::Unsettled(fault))
+        }
+        reported => reported.or((!rolled_out).then_some(Obstacle::Wait(ROLLING_OUT))),
+    })
+}
+
+/// Whether a live node is starting or stopping it, which may take as long as an image does to pull.
+fn comes_or_goes(pod: &Pod, dead_nodes: &[String]) -> bool {
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    node.is_some_and(|node| !dead_nodes.contains(node))
+        && (phase == Some("Pending") || pod.metadata.deletion_timestamp.is_some())
 }
 
 fn reported_obstacle(snapshot: &Snapshot, dead_nodes: &[String]) -> Option<Obstacle> {
@@ -199,6 +218,26 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+
+    #[test]
+    fn only_a_pod_that_a_live_node_starts_or_stops_puts_off_a_fault() {
+        let cases = [
+            (Some("live"), "Pending", None, true),
+            (Some("live"), "Running", Some("2026-01-01T00:00:00Z"), true),
+            (Some("live"), "Running", None, false),
+            (Some("dead"), "Pending", None, false),
+            (None, "Pending", None, false),
+        ];
+        for (node, phase, deleted, expected) in cases {
+            let pod = json!({
+                "metadata": { "deletionTimestamp": deleted },
+                "spec": { "nodeName": node },
+                "status": { "phase": phase },
+            });
+            let actual = comes_or_goes(&from_value(pod.clone()).unwrap(), &["dead".into()]);
+            assert_eq!(actual, expected, "{pod}");
+        }
+    }
 
     #[test]
     fn a_dead_node_excuses_only_a_daemon_set_that_has_a_pod_there() {
