@@ -66,6 +66,15 @@ pub fn cordon<'a>(set: &'a Set, cluster: &'a str, node: usize) -> Result<stage::
 
 /// Returns once no gateway of `cluster` has an old key.
 pub fn rotate_keys(set: &Set, cluster: &str) -> Result<()> {
+    rotate_keys_with(set, cluster, || Ok(()))
+}
+
+/// Runs `meanwhile` once the new keys are asked for.
+pub fn rotate_keys_with(
+    set: &Set,
+    cluster: &str,
+    meanwhile: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let status = |field: &str| {
         set.kubectl(
             cluster,
@@ -75,6 +84,7 @@ pub fn rotate_keys(set: &Set, cluster: &str) -> Result<()> {
     let (old, generations) = (status("publicKeys[*]")?, status("keyGeneration")?);
     let last = generations.split(' ').filter_map(|number| number.parse::<u32>().ok()).max();
     set.join(cluster, &format!("--set gateway.keyGeneration={}", last.unwrap_or(0) + 1))?;
+    meanwhile()?;
     eventually("new keys", || {
         let new = status("publicKeys[*]")?;
         ensure!(new.len() == old.len() && new.split(' ').all(|key| !old.contains(key)), "{new}");

@@ -20,6 +20,7 @@ use crate::{
 scenarios![
     connections_survive_each_loss_of_a_gateway_with_the_broker_down,
     planned_changes_lose_no_packet,
+    new_keys_draw_no_traffic_until_the_other_end_has_them,
     a_gateway_gets_no_traffic_while_it_is_cordoned_nor_before_its_tunnels_work,
     a_killed_gateway_whose_label_moves_away_and_back_leaves_nothing_stale,
     a_dead_gateways_slot_goes_to_a_newly_chosen_node_or_to_the_spare,
@@ -65,6 +66,26 @@ fn planned_changes_lose_no_packet(world: &World) -> Result<()> {
         change.make(world, &west)?;
         world.all_paths_in_use(&east, &west)?;
         flows.lost_nothing().with_context(|| format!("{change:?}"))?;
+    }
+    Ok(())
+}
+
+fn new_keys_draw_no_traffic_until_the_other_end_has_them(world: &World) -> Result<()> {
+    let (east, west) = world.pair(WIREGUARD)?;
+    world.all_paths_in_use(&east, &west)?;
+    let flows = Flows::start(&east, &west)?;
+    // Only now and then is a probe under way just as the keys change.
+    for _ in 0..5 {
+        let cut = losses::cut_broker_link(world.cluster("west"), world.cluster("hub"))?;
+        planned::rotate_keys_with(world, "east", || {
+            world.status_says("east", " keeps its old keys until another gateway is ready")?;
+            flows.lost_nothing()?;
+            world.status_says("east", " west/west-2 Connecting ")?;
+            drop(cut);
+            Ok(())
+        })?;
+        world.all_paths_in_use(&east, &west)?;
+        flows.lost_nothing()?;
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ const BEGINNINGS: &[&str] = &[
     "credentials::a_credential_renews",
     "failover::a_dead_gateways_slot",
     "failover::a_gateway_gets",
+    "failover::new_keys",
     "failover::planned_changes",
     "gitops::",
     "karmada::old_crds",
