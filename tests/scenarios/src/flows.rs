@@ -36,6 +36,8 @@ struct Connection {
     server: TcpStream,
     sent: usize,
     echoed: usize,
+    /// What the server has read, and has yet to send back.
+    owed: usize,
     failure: Option<String>,
 }
 
@@ -228,7 +230,7 @@ impl Connection {
             end.set_nonblocking(true)?;
             end.set_nodelay(true)?;
         }
-        Ok(Self { client, server, sent: 0, echoed: 0, failure: None })
+        Ok(Self { client, server, sent: 0, echoed: 0, owed: 0, failure: None })
     }
 
     fn turn(&mut self) -> io::Result<()> {
@@ -239,9 +241,35 @@ impl Connection {
             read => read,
         };
         self.echoed += read(&self.client)?;
-        let arrived = read(&self.server)?;
-        self.server.write_all(&bytes[..arrived])?;
-        self.sent += self.client.write(b"x")?;
+        self.owed += read(&self.server)?;
+        // An outage fills the send buffers, which breaks nothing.
+        let write = |mut end: &TcpStream, bytes| match end.write(bytes) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            written => written,
+        };
+        self.owed -= write(&self.server, &bytes[..self.owed.min(bytes.len())])?;
+        self.sent += write(&self.client, b"x")?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_send_buffer_is_no_broken_connection_but_a_closed_end_is() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut connection = Connection::new(client, listener.accept().unwrap().0).unwrap();
+        for _ in 0..100 {
+            for size in [65_536, 1] {
+                while connection.client.write(&vec![b'x'; size]).is_ok() {}
+            }
+            connection.turn().unwrap();
+        }
+        assert!(connection.sent < 100, "the buffer was never full");
+        connection.server.shutdown(std::net::Shutdown::Both).unwrap();
+        assert!((0..100_000).any(|_| connection.turn().is_err()));
     }
 }
