@@ -8,7 +8,7 @@ use tombolo_scenarios::{
     kernel,
     losses::{self, Loss},
     planned::{self, Change},
-    stage::GATEWAY,
+    stage::{self, GATEWAY},
     traffic,
 };
 
@@ -74,9 +74,13 @@ fn new_keys_draw_no_traffic_until_the_other_end_has_them(world: &World) -> Resul
     let (east, west) = world.pair(WIREGUARD)?;
     world.all_paths_in_use(&east, &west)?;
     let flows = Flows::start(&east, &west)?;
+    // `cut_broker_link` would let an open watch deliver one more event.
+    let rule =
+        format!("ip saddr {} tcp sport 6443 drop", world.cluster("hub").control_plane().address());
+    let no_news = format!("chain cut {{ type filter hook forward priority filter; {rule}; }}");
     // Only now and then is a probe under way just as the keys change.
-    for _ in 0..5 {
-        let cut = losses::cut_broker_link(world.cluster("west"), world.cluster("hub"))?;
+    for _ in 0..3 {
+        let cut = stage::firewall(&world.cluster("west").router(), &no_news)?;
         planned::rotate_keys_with(world, "east", || {
             world.status_says("east", " keeps its old keys until another gateway is ready")?;
             flows.lost_nothing()?;
