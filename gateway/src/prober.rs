@@ -199,13 +199,14 @@ async fn look_for_life(shared: Arc<Shared>) {
     loop {
         shared.probes_are_missing.notified().await;
         let meter = lock(&shared.state).meter.clone();
-        match meter.received_bytes().await {
-            Ok(bytes) => {
-                shared.empty_tray();
-                shared.with(|state| state.probes.handle_traffic(&bytes, shared.started.elapsed()))
-            }
-            Err(error) => tracing::debug!("cannot read the lanes' counters: {error:#}"),
-        }
+        let asked_at = shared.started.elapsed();
+        let bytes = meter.received_bytes().await.unwrap_or_else(|error| {
+            tracing::debug!("cannot read the lanes' counters: {error:#}");
+            BTreeMap::new()
+        });
+        shared.empty_tray();
+        shared
+            .with(|state| state.probes.handle_traffic(&bytes, asked_at..shared.started.elapsed()));
     }
 }
 

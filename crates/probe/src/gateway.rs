@@ -6,11 +6,13 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    ops::Range,
     time::Duration,
 };
 
 use crate::{
-    Health, Kind, Message, Path, Reach, Schedule, Standing, timers::Clock, watchers::Watchers,
+    Health, Kind, Message, Path, Reach, Schedule, Standing, Timers, timers::Clock,
+    watchers::Watchers,
 };
 
 /// Lanes and nodes are named by transit address. Times are real durations since any fixed moment.
@@ -82,8 +84,8 @@ impl GatewayProbes {
         schedule: Schedule,
         time: Duration,
     ) {
-        let kept_or_new = |path: Option<Path>, timers| {
-            let mut path = path.unwrap_or_else(|| Path::new(timers, self.clock.now()));
+        let kept_or_new = |path: Option<Path>, new: fn(Timers, Duration) -> Path, timers| {
+            let mut path = path.unwrap_or_else(|| new(timers, self.clock.now()));
             path.set_timers(timers);
             path
         };
@@ -91,10 +93,10 @@ impl GatewayProbes {
         for (remote, member, is_routed) in lanes {
             let known = before.remove(&remote);
             let added_at = known.as_ref().map_or(time, |lane| lane.added_at);
-            let path = kept_or_new(known.map(|lane| lane.path), schedule.lanes);
+            let path = kept_or_new(known.map(|lane| lane.path), Path::with_counter, schedule.lanes);
             self.lanes.insert(remote, Lane { member, path, added_at, is_routed });
         }
-        self.home = (!is_alone).then(|| kept_or_new(self.home.take(), schedule.nodes));
+        self.home = (!is_alone).then(|| kept_or_new(self.home.take(), Path::new, schedule.nodes));
         self.schedule = schedule;
         self.review_reach();
         self.review_standing();
@@ -148,21 +150,7 @@ impl GatewayProbes {
         let (now, is_tick) = (self.clock.advance(time, tick), self.clock.take_tick(tick));
         self.home.iter_mut().for_each(|home| home.handle_time(now));
         self.review_standing();
-        let mut any_changed = false;
-        for (&remote, lane) in &mut self.lanes {
-            let changed = lane.update(|path| path.handle_time(now));
-            if (is_tick && lane.path.take_turn(tick, now)) || changed {
-                self.outbox.push((
-                    Recipient::Lane(remote),
-                    lane.path.probe(Kind::Lane, self.standing, now),
-                ));
-            }
-            self.changed.extend(changed.then_some(remote));
-            any_changed |= changed;
-        }
-        if any_changed {
-            self.review_reach();
-        }
+        self.update_lanes(is_tick, |_, path| path.handle_time(now));
         if let Some(Drain { since, known_to_all: known @ None }) = &mut self.drain {
             *known = self.watchers.all_know_of(*since, now).then_some(now);
         }
@@ -204,26 +192,25 @@ impl GatewayProbes {
         }
     }
 
-    /// Whether [`Self::handle_traffic`] could save a lane.
+    /// Whether a lane's fate waits for [`Self::handle_traffic`].
     pub fn awaits_traffic(&self) -> bool {
         self.lanes.values().any(|lane| lane.path.awaits_traffic(self.clock.now()))
     }
 
-    /// Takes the count of bytes that each lane has received.
-    pub fn handle_traffic(&mut self, received: &BTreeMap<IpAddr, u64>, time: Duration) {
-        let now = self.clock.advance(time, self.schedule.tick());
-        for (remote, lane) in &mut self.lanes {
-            received
-                .get(remote)
-                .into_iter()
-                .for_each(|bytes| lane.path.handle_traffic(*bytes, now));
-        }
+    /// Takes the bytes that each lane has received, and when the reading began and ended.
+    /// A lane that is left out has no traffic.
+    pub fn handle_traffic(&mut self, received: &BTreeMap<IpAddr, u64>, reading: Range<Duration>) {
+        let now = self.clock.advance(reading.end, self.schedule.tick());
+        let asked_at = now.saturating_sub(reading.end.saturating_sub(reading.start));
+        self.update_lanes(false, |remote, path| {
+            path.handle_traffic(received.get(&remote).copied(), asked_at, now)
+        });
     }
 
     /// How long until [`Self::handle_time`] is due.
     pub fn pause(&self) -> Duration {
         let paths = self.lanes.values().map(|lane| &lane.path).chain(&self.home);
-        self.clock.pause(paths.filter_map(Path::deadline))
+        self.clock.pause(paths.filter_map(|path| path.deadline(self.clock.now())))
     }
 
     pub fn poll_messages(&mut self) -> Vec<(Recipient, Message)> {
@@ -233,6 +220,26 @@ impl GatewayProbes {
     /// The lanes whose health or standing has changed, and the nodes that are heard again.
     pub fn poll_changes(&mut self) -> BTreeSet<IpAddr> {
         std::mem::take(&mut self.changed)
+    }
+
+    /// Probes the lanes that `event` changes, and on a tick those whose turn it is.
+    fn update_lanes(&mut self, is_tick: bool, event: impl Fn(IpAddr, &mut Path)) {
+        let (now, tick) = (self.clock.now(), self.schedule.tick());
+        let mut any_changed = false;
+        for (&remote, lane) in &mut self.lanes {
+            let changed = lane.update(|path| event(remote, path));
+            if (is_tick && lane.path.take_turn(tick, now)) || changed {
+                self.outbox.push((
+                    Recipient::Lane(remote),
+                    lane.path.probe(Kind::Lane, self.standing, now),
+                ));
+            }
+            self.changed.extend(changed.then_some(remote));
+            any_changed |= changed;
+        }
+        if any_changed {
+            self.review_reach();
+        }
     }
 
     fn review_standing(&mut self) {

@@ -47,7 +47,7 @@ impl NodeProbes {
 
     /// How long until [`Self::handle_time`] is due.
     pub fn pause(&self) -> Duration {
-        self.clock.pause(self.gateways.values().filter_map(Path::deadline))
+        self.clock.pause(self.gateways.values().filter_map(|path| path.deadline(self.clock.now())))
     }
 
     /// What each gateway that answers reaches. At first nothing, until all have had time to answer.

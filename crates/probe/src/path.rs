@@ -27,8 +27,10 @@ pub struct Path {
     last: Option<(Message, Duration)>,
     /// The last sign of life, or when the wait for one began.
     alive_at: Duration,
-    /// The bytes received, as last read since the probes went missing.
-    traffic: Option<u64>,
+    /// The bytes received, as last read since the probes went missing, and when they were first so many.
+    traffic: Option<(u64, Duration)>,
+    /// How long past the end of patience a reading of those bytes is waited for.
+    wait_for_counter: Duration,
     round_trip: Option<Duration>,
     loss: Loss,
     /// The number of the next probe.
@@ -39,6 +41,9 @@ pub struct Path {
     /// News is repeated on so many ticks, whatever the pace, in case some are lost.
     hurried_ticks: u32,
 }
+
+/// A busy machine takes 200 ms for one reading, and a verdict may need two. Failover stays under a second.
+const WAIT_FOR_COUNTER: Duration = Duration::from_millis(400);
 
 impl Path {
     pub fn health(&self) -> Health {
@@ -73,6 +78,7 @@ impl Path {
             last: None,
             alive_at: now,
             traffic: None,
+            wait_for_counter: Duration::ZERO,
             round_trip: None,
             loss: Loss::default(),
             sequence: 0,
@@ -81,6 +87,11 @@ impl Path {
             sent_at: now,
             hurried_ticks: timers.misses,
         }
+    }
+
+    /// One whose death is left to [`Self::handle_traffic`], unless that is too long in coming.
+    pub(crate) fn with_counter(timers: Timers, now: Duration) -> Self {
+        Self { wait_for_counter: WAIT_FOR_COUNTER, ..Self::new(timers, now) }
     }
 
     pub(crate) fn set_timers(&mut self, timers: Timers) {
@@ -113,23 +124,40 @@ impl Path {
         self.hears() && self.last.as_ref().is_some_and(overdue)
     }
 
+    /// Takes the bytes received, if they could be read, as of some time between `asked_at` and `now`.
     /// Any packet keeps a path alive, but only a probe revives one.
-    pub(crate) fn handle_traffic(&mut self, received_bytes: u64, now: Duration) {
-        if self.awaits_traffic(now)
-            && self.traffic.replace(received_bytes).is_some_and(|before| received_bytes > before)
-        {
-            self.alive_at = now;
+    pub(crate) fn handle_traffic(&mut self, bytes: Option<u64>, asked_at: Duration, now: Duration) {
+        if !self.awaits_traffic(now) {
+            return;
+        }
+        let stands_still = match (self.traffic, bytes) {
+            (_, None) => true,
+            // Two readings close together prove little.
+            (Some((before, since)), Some(bytes)) if bytes == before => {
+                asked_at >= since + self.expected_pace() * self.timers.misses.saturating_sub(1) / 2
+            }
+            (before, Some(bytes)) => {
+                if before.is_some_and(|(before, _)| bytes > before) {
+                    self.alive_at = now;
+                }
+                self.traffic = Some((bytes, now));
+                false
+            }
+        };
+        if stands_still && asked_at >= self.end_of_patience() {
+            self.set_health(Health::Down, now);
         }
     }
 
     pub(crate) fn handle_time(&mut self, now: Duration) {
-        let is_silent = self.deadline().is_some_and(|deadline| now >= deadline);
+        let is_silent = self.hears() && now >= self.end_of_patience() + self.wait_for_counter;
         self.set_health(if is_silent { Health::Down } else { self.health }, now);
     }
 
-    /// When silence will have lasted too long.
-    pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.hears().then(|| self.end_of_patience())
+    /// When silence will have lasted too long, and after that, the wait for the counter.
+    pub(crate) fn deadline(&self, now: Duration) -> Option<Duration> {
+        let end = self.end_of_patience();
+        self.hears().then(|| if now < end { end } else { end + self.wait_for_counter })
     }
 
     /// Whether there has been time to tell how the path is.

@@ -27,6 +27,36 @@ struct Chain {
     /// Toward the gateway, and from it.
     lan: [bool; 2],
     wan: bool,
+    meters: [Meter; 2],
+}
+
+/// Reads a lane's counter as a gateway does: when its timer wakes it, and one reading at a time.
+#[derive(Default)]
+struct Meter {
+    /// Bytes received, by the millisecond.
+    count: Option<fn(u64) -> u64>,
+    takes: Duration,
+    next_waking: Duration,
+    is_wanted: bool,
+    asked_at: Option<Duration>,
+}
+
+impl Meter {
+    fn keep_time(&mut self, probes: &mut GatewayProbes, time: Duration) {
+        if time >= self.next_waking {
+            probes.handle_time(time);
+            self.is_wanted |= probes.awaits_traffic();
+            self.next_waking = time + probes.pause();
+        }
+        if self.asked_at.is_none() && std::mem::take(&mut self.is_wanted) {
+            self.asked_at = Some(time);
+        }
+        if let Some(asked_at) = self.asked_at.take_if(|asked_at| time >= *asked_at + self.takes) {
+            let bytes = self.count.map(|count| count(asked_at.as_millis() as u64));
+            let received = bytes.into_iter().flat_map(|bytes| [(EAST, bytes), (WEST, bytes)]);
+            probes.handle_traffic(&received.collect(), asked_at..time);
+        }
+    }
 }
 
 impl Chain {
@@ -38,6 +68,7 @@ impl Chain {
             time: Duration::ZERO,
             lan: [true; 2],
             wan: true,
+            meters: [(); 2].map(|()| Meter { count: Some(|_| 0), ..Meter::default() }),
         };
         chain.worker.aim_at(&[EAST], SCHEDULE);
         chain.west.aim_at([(EAST, 1, true)], true, SCHEDULE, chain.time);
@@ -61,11 +92,11 @@ impl Chain {
             for (_, query) in self.worker.handle_time(time).into_iter().filter(|_| lan[0]) {
                 self.east.handle_message(WORKER, query, time);
             }
-            self.west.handle_time(time);
+            self.meters[1].keep_time(&mut self.west, time);
             for (_, probe) in self.west.poll_messages().into_iter().filter(|_| wan) {
                 self.east.handle_message(WEST, probe, time);
             }
-            self.east.handle_time(time);
+            self.meters[0].keep_time(&mut self.east, time);
             for (recipient, message) in self.east.poll_messages() {
                 match recipient {
                     Recipient::Lane(WEST) if wan => self.west.handle_message(EAST, message, time),
@@ -98,6 +129,34 @@ fn the_nodes_hear_of_a_lost_lane_as_soon_as_the_gateway_does() {
     chain.wan = false;
     assert_eq!(chain.run(424), [Some(Good); 2]);
     assert_eq!(chain.run(1), [None; 2]);
+}
+
+/// Stops the probes, and returns after how many milliseconds east gives up its lane.
+fn lane_lasts(count: Option<fn(u64) -> u64>, reading_millis: u64) -> Option<u32> {
+    let mut chain = Chain::new(true);
+    chain.wan = false;
+    (chain.meters[0].count, chain.meters[0].takes) = (count, Duration::from_millis(reading_millis));
+    (1..5000).find(|_| chain.run(1)[0].is_none())
+}
+
+#[test]
+fn a_lane_with_traffic_lives_however_slowly_a_busy_machine_reads_its_counter() {
+    for reading_millis in (0..=300).step_by(10) {
+        assert_eq!(lane_lasts(Some(|millis| millis), reading_millis), None, "{reading_millis}");
+    }
+}
+
+#[test]
+fn traffic_just_before_the_end_of_patience_saves_a_lane() {
+    // The last probe comes at 1200 ms, and the last tick before the end at 1600.
+    assert_eq!(lane_lasts(Some(|millis| (millis >= 1620).into()), 0), Some(850));
+}
+
+#[test]
+fn a_dead_lane_waits_for_one_reading_and_not_for_a_counter_that_hangs_or_fails() {
+    assert_eq!(lane_lasts(Some(|_| 0), 5), Some(430));
+    assert_eq!(lane_lasts(None, 5), Some(430));
+    assert_eq!(lane_lasts(Some(|_| 0), 60_000), Some(825));
 }
 
 #[test]

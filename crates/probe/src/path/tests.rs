@@ -122,12 +122,24 @@ fn traffic_keeps_a_path_alive_without_probes_but_revives_none() {
     let mut for_a_second = |growth| {
         let tick = |_| {
             bytes += growth;
-            pair.ends[0].handle_traffic(bytes, clock(0, pair.time));
+            pair.ends[0].handle_traffic(Some(bytes), clock(0, pair.time), clock(0, pair.time));
             pair.run(TICK, [false; 2])[0]
         };
         (0..10).map(tick).last().unwrap()
     };
     assert_eq!([1, 0, 1].map(&mut for_a_second), [Health::Up, Health::Down, Health::Down]);
+}
+
+#[test]
+fn a_counter_that_was_first_read_late_must_stand_still_for_a_while() {
+    let mut path = Path::with_counter(timers(100), ms(0));
+    let probe = path.probe(Kind::Lane, Standing::Good, ms(0));
+    path.handle_message(Message { echo: Some(0), ..probe }, ms(0));
+    let health = [420, 430, 569, 570].map(|time| {
+        path.handle_traffic(Some(7), ms(time), ms(time));
+        path.health()
+    });
+    assert_eq!(health, [Health::Up, Health::Up, Health::Up, Health::Down]);
 }
 
 #[test]
