@@ -27,7 +27,7 @@ pub struct Sizer {
 struct Round {
     /// Ascending. The first is known to fit, so its loss says that the path is at fault.
     sizes: Vec<u16>,
-    /// The least size that is known not to fit.
+    /// The least size that has not fitted.
     too_large: u16,
     arrived: Option<u16>,
     sends_left: u8,
@@ -135,15 +135,17 @@ impl Sizer {
     /// Takes a round's result, and returns the next if the answer is still open.
     fn conclude(&mut self, round: &Round) -> Option<Round> {
         let fits = round.arrived?;
-        let too_large =
-            round.sizes.iter().copied().find(|size| *size > fits).unwrap_or(round.too_large);
-        let gap = u32::from(too_large - 1 - fits);
+        let lost = round.sizes.iter().copied().filter(|size| *size > fits);
+        let too_large = lost.fold(round.too_large, u16::min);
+        let gap = u32::from((too_large - 1).saturating_sub(fits));
         if gap == 0 {
             self.mtu = Some(fits);
             return None;
         }
         let rungs = (0..=RUNGS).filter_map(|rung| u16::try_from((gap * rung).div_ceil(RUNGS)).ok());
-        Some(Round::new(rungs.map(|step| fits + step), too_large))
+        // A congested path loses a whole round now and then, so the last result is tried again.
+        let last = self.mtu().filter(|last| *last >= too_large);
+        Some(Round::new(rungs.map(|step| fits + step).chain(last), too_large))
     }
 }
 
@@ -206,6 +208,19 @@ mod tests {
             count % 2 == 0
         });
         assert_eq!(sizer.mtu(), Some(1420));
+    }
+
+    #[test]
+    fn a_path_that_loses_a_whole_round_of_its_size_keeps_it() {
+        for losses in 1..2 * SENDS {
+            let (mut sizer, mut count) = (Sizer::new(1420), 0);
+            run(&mut sizer, 0..10, |_| true);
+            run(&mut sizer, 10..150, |size| {
+                count += u8::from(size == 1420);
+                size < 1420 || count > losses
+            });
+            assert_eq!(sizer.mtu(), Some(1420), "{losses}");
+        }
     }
 
     proptest! {
