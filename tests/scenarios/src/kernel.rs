@@ -101,8 +101,11 @@ impl Monitor {
             let ours = output.lines().filter(|line| {
                 ["tombolo", "table 710", "lookup 710"].iter().any(|word| line.contains(word))
             });
-            // The kernel keeps IPv6 multicast neighbours by itself, and collects failed ones long after.
-            let is_collected = |line: &str| line.starts_with("Deleted") && line.contains(" FAILED");
+            // The kernel keeps some neighbours by itself: IPv6 multicast, a tunnel's, and failed ones.
+            let is_collected = |line: &str| {
+                line.starts_with("Deleted")
+                    && [" FAILED", " NOARP"].iter().any(|state| line.contains(state))
+            };
             let ours = ours.filter(|line| !line.contains("ff02::") && !is_collected(line));
             changes.extend(ours.map(|line| format!("{}: {line}\n", node.name())));
         }

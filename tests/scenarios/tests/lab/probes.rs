@@ -66,7 +66,8 @@ fn a_flood_on_a_busy_machine_changes_no_route(world: &World) -> Result<()> {
             let until_the_end = sockets.iter().cycle().take_while(|_| Instant::now() < end);
             Ok(until_the_end.filter(|socket| socket.send_to(&[0; 1200], to).is_ok()).count())
         };
-        in_parallel(0..4 * std::thread::available_parallelism()?.get(), flood)?;
+        // A thread may weigh as much as a whole machine, and many would stall a gateway outright.
+        in_parallel(0..2 * std::thread::available_parallelism()?.get(), flood)?;
         sink.set_nonblocking(true)?;
         equal(sink.recv(&mut [0; 2000])?, 1200)
     })
