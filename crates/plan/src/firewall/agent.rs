@@ -126,6 +126,8 @@ chain forward {{
     meta l4proto udp goto forward-udp
     # While a gateway lacks its rules, its CNI masquerades transit. A pod would answer with a reset.
     {only_syn}
+    # The other direction clashes with what was masqueraded, and would get another port.
+    iifname {ours} oifname {ours} tcp flags & syn == 0 ct state new drop
     {clamp}
 }}
 {ipvs_chains}{alias_chains}chain keep-source {{

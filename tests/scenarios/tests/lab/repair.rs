@@ -39,12 +39,21 @@ fn a_gateway_without_its_firewall_rules_resets_no_connection(world: &World) -> R
     let (east, west) = world.pair(WIREGUARD)?;
     world.all_paths_in_use(&east, &west)?;
     let flows = Flows::start(&east, &west)?;
+    let gateway = world.cluster("west").node(2);
     // Again and again, so that the repairs cannot be in time.
-    let damage = "for round in $(seq 30); do nft delete table inet tombolo || :; nft delete table inet tombolo-gateway || :; done";
+    let delete = |tables: &str| {
+        gateway.sh(&format!(
+            "for round in $(seq 30); do for table in {tables}; do nft delete table inet $table || :; done; done"
+        ))
+    };
     eventually("the damage to touch a flow", || {
-        world.cluster("west").node(2).sh(damage)?;
+        delete("tombolo tombolo-gateway")?;
         equal(flows.all_pass()?.lost > 0, true)
-    })
+    })?;
+    // The replies now clash with the masqueraded requests, and would get another port.
+    gateway.sh(&format!("conntrack -D -p tcp -s {} || :", west.ip()))?;
+    delete("tombolo-gateway")?;
+    flows.all_pass().map(drop)
 }
 
 fn a_gateway_that_boots_before_its_cni_and_without_its_keys_carries_traffic(
