@@ -126,9 +126,13 @@ impl Sizer {
             .collect()
     }
 
+    fn expected(&self) -> u16 {
+        self.mtu().unwrap_or(self.ceiling)
+    }
+
     /// Whether the last result still fits, and one byte more still does not.
     fn check(&self) -> Round {
-        let last = self.mtu().unwrap_or(self.ceiling);
+        let last = self.expected();
         Round::new([FLOOR, last, self.ceiling.min(last + 1)], self.ceiling + 1)
     }
 
@@ -144,7 +148,7 @@ impl Sizer {
         }
         let rungs = (0..=RUNGS).filter_map(|rung| u16::try_from((gap * rung).div_ceil(RUNGS)).ok());
         // A congested path loses a whole round now and then, so the last result is tried again.
-        let last = self.mtu().filter(|last| *last >= too_large);
+        let last = Some(self.expected()).filter(|last| *last >= too_large);
         Some(Round::new(rungs.map(|step| fits + step).chain(last), too_large))
     }
 }
@@ -212,14 +216,15 @@ mod tests {
 
     #[test]
     fn a_path_that_loses_a_whole_round_of_its_size_keeps_it() {
-        for losses in 1..2 * SENDS {
+        // At the first measurement, and at the second.
+        for (start, losses) in (1..2 * SENDS).flat_map(|losses| [(0, losses), (100, losses)]) {
             let (mut sizer, mut count) = (Sizer::new(1420), 0);
-            run(&mut sizer, 0..10, |_| true);
-            run(&mut sizer, 10..150, |size| {
+            run(&mut sizer, 0..start, |_| true);
+            run(&mut sizer, start..start + 50, |size| {
                 count += u8::from(size == 1420);
                 size < 1420 || count > losses
             });
-            assert_eq!(sizer.mtu(), Some(1420), "{losses}");
+            assert_eq!((sizer.mtu(), count), (Some(1420), losses + 1), "{start}");
         }
     }
 
