@@ -26,6 +26,8 @@ pub struct Tun {
 pub struct Queue<'a>(BorrowedFd<'a>);
 
 const DEFAULT_MTU: u16 = 1420;
+/// The kernel's 500 overflow when the engine misses a few turns on the processor.
+const QUEUE_LENGTH: u32 = 2048;
 
 impl Tun {
     pub fn create(name: &str, queues: usize) -> io::Result<Tun> {
@@ -36,6 +38,9 @@ impl Tun {
         let device = DeviceBuilder::new()
             .name(name)
             .mtu(DEFAULT_MTU)
+            .with(|linux| {
+                linux.tx_queue_len(QUEUE_LENGTH);
+            })
             .offload(true)
             .multi_queue(true)
             .enable(false)

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use tombolo_lab::{Impairment, Pod, in_parallel};
 use tombolo_scenarios::{
     contains, equal, eventually,
@@ -24,6 +25,7 @@ use crate::{
 scenarios![
     a_slow_and_lossy_link_changes_no_route,
     a_flood_on_a_busy_machine_changes_no_route,
+    a_burst_waits_for_a_stalled_engine,
     false_alarms_from_every_gateway_stop_no_traffic,
     traffic_keeps_wireguard_lanes_up_without_probes,
     a_flapping_gateway_is_avoided_unless_it_is_the_last,
@@ -70,6 +72,27 @@ fn a_flood_on_a_busy_machine_changes_no_route(world: &World) -> Result<()> {
         in_parallel(0..2 * std::thread::available_parallelism()?.get(), flood)?;
         sink.set_nonblocking(true)?;
         equal(sink.recv(&mut [0; 2000])?, 1200)
+    })
+}
+
+fn a_burst_waits_for_a_stalled_engine(world: &World) -> Result<()> {
+    const BURST: usize = 1500;
+    let (east, west) = world.pair(WIREGUARD)?;
+    world.all_paths_in_use(&east, &west)?;
+    let bind = |pod: &Pod| pod.network()?.enter(|| Ok(UdpSocket::bind((pod.ip(), 0))?));
+    let (source, sink) = (bind(&east)?, bind(&west)?);
+    setsockopt(&sink, RcvBufForce, &(4 << 20))?;
+    sink.set_nonblocking(true)?;
+    source.connect(sink.local_addr()?)?;
+
+    let freeze = |node| stage::frozen(world.cluster("east"), node, stage::GATEWAY);
+    let stalled = [freeze(1)?, freeze(2)?];
+    (0..BURST).try_for_each(|_| source.send(b"x").map(drop))?;
+    drop(stalled);
+    let mut arrived = 0;
+    eventually("the whole burst", || {
+        arrived += std::iter::from_fn(|| sink.recv(&mut [0]).ok()).count();
+        equal(arrived, BURST)
     })
 }
 
