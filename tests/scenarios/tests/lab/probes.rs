@@ -54,9 +54,13 @@ fn a_slow_and_lossy_link_changes_no_route(world: &World) -> Result<()> {
     })
 }
 
+fn socket_in(pod: &Pod) -> Result<UdpSocket> {
+    pod.network()?.enter(|| Ok(UdpSocket::bind((pod.ip(), 0))?))
+}
+
 fn a_flood_on_a_busy_machine_changes_no_route(world: &World) -> Result<()> {
     changes_no_route(world, |east, west| {
-        let sink = west.network()?.enter(|| Ok(UdpSocket::bind((west.ip(), 0))?))?;
+        let sink = socket_in(west)?;
         let (from, to, end) =
             (east.network()?, sink.local_addr()?, Instant::now() + Duration::from_secs(5));
         let flood = |_| {
@@ -79,8 +83,7 @@ fn a_burst_waits_for_a_stalled_engine(world: &World) -> Result<()> {
     const BURST: usize = 1500;
     let (east, west) = world.pair(WIREGUARD)?;
     world.all_paths_in_use(&east, &west)?;
-    let bind = |pod: &Pod| pod.network()?.enter(|| Ok(UdpSocket::bind((pod.ip(), 0))?));
-    let (source, sink) = (bind(&east)?, bind(&west)?);
+    let (source, sink) = (socket_in(&east)?, socket_in(&west)?);
     setsockopt(&sink, RcvBufForce, &(4 << 20))?;
     sink.set_nonblocking(true)?;
     source.connect(sink.local_addr()?)?;
