@@ -21,14 +21,11 @@ const ENDPOINTS: u32 = 10;
 const TRIALS: u32 = 200;
 
 fn main() -> Result<()> {
-    let set = Set::start(&["west", "east"].map(|name| ClusterSpec::new(name).nodes(1)), "east")?;
-    set.tombolo("east", "broker init")?;
-    set.invite("west east")?;
+    let mut set =
+        Set::start(&["west", "east"].map(|name| ClusterSpec::new(name).nodes(1)), "east")?;
+    set.values = "--set controller.replicas=1";
     // The endpoints' addresses must be among those that the exporter declares.
-    in_parallel([("west", "10.1.0.0/16"), ("east", "10.2.0.0/16")], |(member, pods)| {
-        set.join(member, &format!("--set controller.replicas=1 --pod-cidr {pods}"))
-    })?;
-    set.connected(&["west", "east"])?;
+    set.join_all(&[("west", "--pod-cidr 10.1.0.0/16"), ("east", "--pod-cidr 10.2.0.0/16")])?;
     // Real nodes have cores of their own. Here their rewriting of rules would be all that is measured.
     set.lab.clusters().iter().try_for_each(|cluster| {
         cluster.stop_kube_proxy(1).and_then(|()| cluster.stop_controller_manager())

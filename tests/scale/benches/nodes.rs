@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use tombolo_lab::{ClusterSpec, Host, figures::Usage, in_parallel};
+use tombolo_lab::{ClusterSpec, Host, figures::Usage};
 use tombolo_scenarios::{
     Set,
     api::Api,
@@ -30,19 +30,16 @@ const PODS_A_NODE: u32 = 30;
 const TRIALS: u32 = 15;
 
 fn main() -> Result<()> {
-    let set = Set::start(
+    let mut set = Set::start(
         &[
             ClusterSpec::new("east").nodes(2).pod_range("10.8.0.0/13"),
             ClusterSpec::new("west").nodes(1),
         ],
         "west",
     )?;
-    set.tombolo("west", "broker init")?;
-    set.invite("east west")?;
+    set.values = "--set gateway.count=1 --set controller.replicas=1";
     // West would see the pods of later nodes under an alias, unless east declares its whole range.
-    in_parallel([("east", "--pod-cidr 10.8.0.0/13"), ("west", "")], |(member, pods)| {
-        set.join(member, &format!("--set gateway.count=1 --set controller.replicas=1 {pods}"))
-    })?;
+    set.join_all(&[("east", "--pod-cidr 10.8.0.0/13"), ("west", "")])?;
     let (client, server) = (set.pod("east", 2)?, set.pod("west", 1)?);
     set.cluster("east").stop_controller_manager()?;
     let mut bench = Bench {

@@ -35,10 +35,7 @@ fn main() -> Result<()> {
     // Every node's kube-proxy shares the machine with the API servers, so there is one gateway
     // and one worker on each side.
     let set = Set::start(&["east", "west"].map(|name| ClusterSpec::new(name).nodes(2)), "east")?;
-    set.tombolo("east", "broker init")?;
-    set.invite("east west")?;
-    in_parallel(["east", "west"], |member| set.join(member, "--set gateway.count=1"))?;
-    set.connected(&["east", "west"])?;
+    set.join_all(&["east", "west"].map(|member| (member, "--set gateway.count=1")))?;
     let (east, west) = (Api::open(set.cluster("east"))?, Api::open(set.cluster("west"))?);
     let (client, backend) = (set.pod("east", 2)?.network()?, set.pod("west", 2)?.ip());
     let bench = Bench { set, east, west, client, backend };

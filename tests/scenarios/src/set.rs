@@ -39,12 +39,19 @@ impl Set {
         let specs = Vec::from_iter(
             members.iter().map(|(name, nodes)| ClusterSpec::new(name).nodes(*nodes)),
         );
+        let (broker, _) = members.last().context("no members")?;
+        let set = Self { values, ..Self::start(&specs, broker)? };
+        set.join_all(&Vec::from_iter(members.iter().map(|(name, _)| (*name, ""))))?;
+        Ok(set)
+    }
+
+    /// Installs the broker, joins each member with its own flags, and waits for the tunnels.
+    pub fn join_all(&self, members: &[(&str, &str)]) -> Result<()> {
         let names = Vec::from_iter(members.iter().map(|(name, _)| *name));
-        let set = Self { values, ..Self::start(&specs, names.last().context("no members")?)? };
-        set.tombolo(set.broker, "broker init")?;
-        set.invite(&names.join(" "))?;
-        in_parallel(&names, |member| set.join(member, ""))?;
-        set.connected(&names).map(|()| set)
+        self.tombolo(self.broker, "broker init")?;
+        self.invite(&names.join(" "))?;
+        in_parallel(members, |(member, flags)| self.join(member, flags))?;
+        self.connected(&names)
     }
 
     pub fn cluster(&self, name: &str) -> &Cluster {
