@@ -13,8 +13,6 @@ use tombolo_api::{
 };
 use tombolo_k8s::api::bounded;
 
-use crate::cluster::membership;
-
 /// What to change. The rest stays.
 pub struct Edit<'a> {
     pub labels: &'a [Label],
@@ -32,10 +30,29 @@ impl Edit<'_> {
         self.labels.is_empty() && self.selector.is_none()
     }
 
-    /// The peers before and after it is made to `members`, who may be new. Refuses too many. It changes nothing.
-    pub async fn preview(&self, client: &Client, members: &[&str]) -> Result<[Peers; 2]> {
-        let (all, _) = membership::list(client).await?;
+    /// The peers before and after it is made to `members`, who may be new. Refuses too many.
+    pub fn preview(&self, all: &[Membership], members: &[&str]) -> Result<[Peers; 2]> {
         self.try_on(all.iter().map(|it| (it.name_any(), Peering::of(it))).collect(), members)
+    }
+
+    pub fn changes(&self, membership: &Membership) -> bool {
+        self.applied_to(Peering::of(membership)) != Peering::of(membership)
+    }
+
+    /// What may be a slip in the selector or the labels, given the peers `after` the edit.
+    pub fn doubts(&self, member: &str, after: &Peers) -> Vec<String> {
+        let selector = self.selector.and_then(|text| text.parse::<Selector>().ok());
+        let named = selector.iter().flat_map(Selector::names);
+        let unknown = named.filter(|name| !after.contains_key(*name));
+        let mut doubts =
+            Vec::from_iter(unknown.map(|it| format!("no member is named {it} so far")));
+        let is_first = after.len() == 1 && self.selector.is_none();
+        if !is_first && after.get(member).is_some_and(BTreeSet::is_empty) {
+            doubts.push(format!(
+                "{member} has no peers so far. `tombolo status` shows each member's labels, and whom it admits"
+            ));
+        }
+        doubts
     }
 
     pub async fn make(&self, client: &Client, mut membership: Membership) -> Result<Peering> {
@@ -127,6 +144,18 @@ mod tests {
         assert!(refusal.starts_with("hub would have 256 peers"), "{refusal}");
         // A set that is too large already can still be changed.
         edit("spoke-0").try_on(set(300), &["last"]).unwrap();
+    }
+
+    #[test]
+    fn a_selector_that_names_a_stranger_or_admits_nobody_is_doubted() {
+        let doubts = |others: &[&str], selector| {
+            let set = others.iter().map(|name| (name.to_string(), Peering::default())).collect();
+            let edit = Edit { labels: &[], selector };
+            edit.doubts("qa", &edit.try_on(set, &["qa"]).unwrap()[1]).concat()
+        };
+        assert_eq!([doubts(&[], None), doubts(&["hub"], Some("hub"))], ["", ""]);
+        assert!(doubts(&["hub"], Some("hub,nroth")).starts_with("no member is named nroth"));
+        assert!(doubts(&["hub"], Some("env=shraed")).starts_with("qa has no peers so far"));
     }
 
     #[test]

@@ -215,18 +215,17 @@ fn warnings(
     cluster: &LocalCluster,
     peers: &[PeerCluster],
 ) -> Vec<String> {
-    let is_known = |name: &String| {
-        name == LOCAL
-            || *name == cluster.spec.member
-            || peers.iter().any(|it| it.name_any() == *name)
+    let is_unknown = |name: &&String| {
+        **name != cluster.spec.member && peers.iter().all(|it| it.name_any() != **name)
     };
-    let unknown = choices.prefer.iter().flat_map(|prefer| &prefer.0).filter(|it| !is_known(it));
-    let mut warnings =
-        Vec::from_iter(unknown.map(|name| {
-            format!("no member is named {name}, so it is passed over until one joins")
-        }));
     let selector =
         export.annotations().get(TO_ANNOTATION).and_then(|it| it.parse::<Selector>().ok());
+    let preferred = choices.prefer.iter().flat_map(|prefer| &prefer.0).filter(|it| *it != LOCAL);
+    let named = preferred.chain(selector.iter().flat_map(Selector::names));
+    let mut warnings =
+        Vec::from_iter(named.filter(is_unknown).map(|name| {
+            format!("no peer is named {name}, so it is passed over until there is one")
+        }));
     let gets_it = |peer: &PeerCluster| match &selector {
         Some(selector) => selector.admits(&peer.name_any(), &peer.spec.labels),
         None => peer.spec.access.gets(&peer.name_any(), None),

@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
-use kube::Client;
+use kube::{Client, ResourceExt};
 use tempfile::NamedTempFile;
 use tombolo_api::{
     Range,
@@ -95,17 +95,19 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let address = Address::find(&client, target, args.url.as_ref().or(broker.url.as_ref())).await?;
 
     let edit = Edit { labels: &args.labels, selector: args.peers.as_deref() };
-    let [before, after] = edit.preview(&client, &Vec::from_iter(members.iter().copied())).await?;
+    let (known, _) = membership::list(&client).await?;
+    let [_, after] = edit.preview(&known, &Vec::from_iter(members.iter().copied()))?;
     let mut pending = Vec::new();
     for &member in &members {
         grant::check_namespace(&client, member).await?;
         ensure!(
-            before.get(member).zip(after.get(member)).is_none_or(|(had, has)| had.is_subset(has)),
-            "that would take peers from {member}: change its labels and selector with `tombolo label`"
-        );
-        ensure!(
             !membership::is_declared(&client, member).await?,
             "{member} is declared in the broker chart's values: change it there. Raising its generation gives it new credentials"
+        );
+        // Labels decide who peers and who gets an export, so they never change in passing.
+        ensure!(
+            !known.iter().any(|it| it.name_any() == member && edit.changes(it)),
+            "{member} was invited with other labels or peers: leave out --label and --peers, and change them with `tombolo label {member}`"
         );
         if !args.aliases.is_empty() {
             // Addresses in use change only when the user says --replace.
@@ -125,7 +127,7 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
         pending.extend(prepare(member, &args, &client, &broker, &address).await?);
     }
     // Before any invitation is written, so that no member ever has peers that it is not to have.
-    for member in members.into_iter().filter(|_| !edit.is_empty()) {
+    for &member in members.iter().filter(|_| !edit.is_empty()) {
         let membership = membership::find_or_create(&client, member, &[], broker.pools).await?;
         edit.make(&client, membership).await?;
     }
@@ -136,6 +138,8 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
         let ended = turn::end(&client, member, written.as_ref().ok().copied()).await;
         written.and(ended)?;
     }
+    let doubts = BTreeSet::from_iter(members.iter().flat_map(|it| edit.doubts(it, &after)));
+    doubts.iter().for_each(|doubt| say(&format!("warning: {doubt}")));
     Ok(())
 }
 

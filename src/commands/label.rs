@@ -39,13 +39,14 @@ pub async fn run(Args { name, labels, peers, consent }: Args, target: &Target) -
     if let Some(why) = unreadable.get(&name) {
         bail!(membership::unreadable(&name, why));
     }
-    let own = all.into_iter().find(|membership| membership.name_any() == name);
+    let own = all.iter().find(|membership| membership.name_any() == name).cloned();
     let own = own.with_context(|| format!("{name} is not a member: see `tombolo status`"))?;
     ensure!(
         edit.is_empty() || !own.labels().contains_key(names::DECLARED_LABEL),
         "{name} is declared in the broker chart's values: change its labels and peers there"
     );
-    let previews = edit.preview(&client, &[&name]).await?;
+    let previews = edit.preview(&all, &[&name])?;
+    edit.doubts(&name, &previews[1]).iter().for_each(|doubt| say(&format!("warning: {doubt}")));
     let [before, after] = previews.map(|mut peers| peers.remove(&name).unwrap_or_default());
     let list = |names: BTreeSet<String>| text::short_list(&Vec::from_iter(names));
     if !before.is_subset(&after) {

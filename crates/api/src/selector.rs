@@ -29,6 +29,12 @@ pub struct InvalidSelector(String);
 const MAX_BYTES: usize = 16 << 10;
 
 impl Selector {
+    /// The members that it lists by name.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        let names = if let Self::Names(names) = self { Some(names) } else { None };
+        names.into_iter().flatten()
+    }
+
     pub fn admits(&self, member: &str, labels: &Labels) -> bool {
         match self {
             Self::All => true,

@@ -85,7 +85,11 @@ fn export_refuses_what_cannot_work_and_an_early_export_waits_for_its_service(
     service.reaches("east", 42, &["west"])?;
     contains(
         &world.tombolo("west", "export service early --prefer wset")?,
-        "warning: no member is named wset",
+        "warning: no peer is named wset",
+    )?;
+    contains(
+        &world.tombolo("west", "export service early --prefer all --to east,nroth")?,
+        "warning: no peer is named nroth",
     )?;
     world.kubectl("west", "delete service early")?;
     service.is_gone()?;

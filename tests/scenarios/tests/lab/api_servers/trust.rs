@@ -197,7 +197,14 @@ fn a_member_cannot_fill_the_broker(world: &World) -> Result<()> {
 fn a_mistake_in_a_selector_closes_and_is_named(world: &World) -> Result<()> {
     both_are_joined(world)?;
     refused(world.tombolo("hub", "label west --peers env:prod"), "is no selector")?;
-    refused(world.invite("west --peers north"), "tombolo label")?;
+    // A label takes no peer away, and may open another cluster's exports.
+    for change in ["--label env=prod", "--peers north"] {
+        refused(world.invite(&format!("west {change}")), "tombolo label west")?;
+    }
+    contains(&world.invite("west --peers all")?, "west has joined")?;
+    contains(&world.tombolo("hub", "label west")?, "has the labels [], and admits all")?;
+    let _revoked = stage::until_dropped(|| world.tombolo("hub", "revoke qa --yes").map(drop));
+    contains(&world.invite("qa --peers env=shraed")?, "warning: qa has no peers so far")?;
     world.kubectl("hub", "annotate membership west tombolo.dev/peers=env:prod")?;
     is_gone(world, "west")?;
     PAIR.into_iter().try_for_each(|member| {
