@@ -7,6 +7,7 @@ use tombolo_api::{
     access::Level,
     condition::{self, EXPORTS_WITHHELD},
     local::{Conditions, PeerCluster},
+    names::TO_ANNOTATION,
     text::short_list,
 };
 
@@ -52,7 +53,7 @@ pub fn rule_for_service(case: Case, name: &str, namespace: &str) -> Option<Strin
     let (own, key) = (own(case), format!("{name}.{namespace}"));
     let (member, _) = withheld(case).find(|(_, service)| *service == key)?;
     let widen = format!(
-        "`tombolo export service {name} -n {namespace} --to {own},OTHERS`, naming all that are to have it. If it chooses by labels, `tombolo label {own}` on the broker does as well"
+        "`tombolo export service {name} -n {namespace} --to {own},OTHERS`, naming all that are to have it. If the export's annotation {TO_ANNOTATION} chooses by labels, `tombolo label {own} KEY=VALUE` on the broker does as well"
     );
     Some(match case.facts.snapshot.peer(member)?.spec.access_there {
         Level::None => format!(

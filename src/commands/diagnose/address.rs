@@ -178,7 +178,13 @@ pub fn reach(case: Case, (address, port): (IpAddr, Option<u16>), is_imported: bo
         return log
             .add(Check::Access.fault(format!("address/{target}"), format!("{target} is {rule}")));
     }
-    let cure = if why.contains("refused") {
+    let is_stand_in = is_imported
+        && peer.is_some_and(|peer| peer.spec.transit_ranges.iter().any(|it| it.contains(address)));
+    let cure = if is_stand_in {
+        format!(
+            "That address stands for a backend that is no pod, such as a VM. The Service's EndpointSlices in {member} have the real one: check that it listens on that port, and admits {member}'s gateway nodes"
+        )
+    } else if why.contains("refused") {
         let hint = closed.and_then(|peer| access::hint(case, peer, address));
         format!(
             "{}Either nothing listens there, or a firewall or NetworkPolicy rejects it: check the pod's port, and that it listens on all its addresses",

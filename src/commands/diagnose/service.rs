@@ -209,7 +209,7 @@ fn explain_absence(case: Option<Case>, chain: &Chain, log: &mut Log) {
             None => {
                 let place = if chain.original.is_some() { "Here, or in another" } else { "In the" };
                 format!(
-                    "no member exports {name} in the namespace {namespace}. {place} cluster that has the Service, run `tombolo export service {name} -n {namespace}`"
+                    "no member exports {name} in the namespace {namespace}. Check the name and -n: `tombolo services -A` in the exporter lists them.\n{place} cluster that has the Service, run `tombolo export service {name} -n {namespace}`"
                 )
             }
         },

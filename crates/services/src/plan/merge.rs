@@ -70,7 +70,14 @@ pub fn conflict(offers: &[Offer]) -> ConditionState {
         let mut pairs =
             winners.into_iter().flatten().flat_map(|a| offers.iter().map(move |b| (a, b)));
         let (winner, loser) = pairs.find(|(a, b)| differs(&a.service, &b.service))?;
-        Some((reason, format!("{reason} between {} and {}", winner.cluster, loser.cluster)))
+        let side = |own: &Offer, other: &Offer| match reason {
+            "PortConflict" => format!("{}{}", own.cluster, ports_of_only(own, other)),
+            _ => own.cluster.clone(),
+        };
+        Some((
+            reason,
+            format!("{reason} between {} and {}", side(winner, loser), side(loser, winner)),
+        ))
     });
     let (reasons, details): (Vec<&str>, Vec<String>) = conflicts.unzip();
     match reasons.first() {
@@ -81,4 +88,16 @@ pub fn conflict(offers: &[Offer]) -> ConditionState {
             ConditionState { holds: true, reason, message }
         }
     }
+}
+
+/// Two ports may differ in their names alone, which `kubectl get service` does not show.
+fn ports_of_only(own: &Offer, other: &Offer) -> String {
+    let describe = |Port { name, protocol, port, app_protocol }: &Port| {
+        let name = if name.is_empty() { "with no name".into() } else { format!("named {name}") };
+        let app = app_protocol.as_ref().map(|app| format!(" for {app}")).unwrap_or_default();
+        format!("{port}/{protocol} {name}{app}")
+    };
+    let ports = own.service.shape.ports.iter().filter(|it| !other.service.shape.ports.contains(it));
+    let ports = Vec::from_iter(ports.map(describe));
+    if ports.is_empty() { String::new() } else { format!(" ({})", text::short_list(&ports)) }
 }

@@ -81,6 +81,15 @@ fn a_port_reaches_the_clusters_that_have_its_number_under_any_name() {
 }
 
 #[test]
+fn a_conflict_shows_the_ports_that_differ_with_their_names() {
+    let offers = [offer("east", "http:80 dns:53", true), offer("west", ":80 dns:53", true)];
+    assert_eq!(
+        merge::conflict(&offers).message,
+        "PortConflict between east (80/TCP named http) and west (80/TCP with no name). The older export wins; make the exports alike"
+    );
+}
+
+#[test]
 fn traffic_goes_to_the_first_preferred_cluster_that_is_ready_and_otherwise_to_all() {
     let offers = |east, west| {
         [offer("east", ":80", east), offer("north", ":80", true), offer("west", ":80", west)]
