@@ -51,8 +51,8 @@ impl Demo {
             println!(
                 "\nThe clusters stay up. East is the broker too, so write east where the manual has hub."
             );
-            println!("The image is {IMAGE}. From the repository:\n");
-            println!("export PATH=$PWD/target/dist:$PATH    # for tombolo");
+            println!("From the repository:\n");
+            println!("export PATH=$PWD/target/dist:$PATH IMAGE={IMAGE}");
             println!("{}", set.lab.how_to_enter());
         } else {
             println!("\nDone. Removing the clusters; --keep would leave them up.");
@@ -80,7 +80,8 @@ impl Demo {
         println!("Waiting for the tunnels");
         set.connected(&["east", "west"])?;
         // Any change to the pod makes the kubelet hand over CoreDNS's new ConfigMap a minute sooner.
-        set.kubectl("east", "-n kube-system annotate pods -l k8s-app=kube-dns demo=nudge").map(drop)
+        let nudge = "-n kube-system annotate pods -l k8s-app=kube-dns demo=nudge";
+        ["east", "west"].into_iter().try_for_each(|cluster| set.kubectl(cluster, nudge).map(drop))
     }
 
     fn send_traffic(&mut self, set: &Set, client: &Pod, server: &Pod) -> Result<()> {
@@ -121,16 +122,18 @@ impl Demo {
 
     fn export(&mut self, set: &Set, client: &Pod) -> Result<()> {
         self.step("West exports a Service, and east reaches it by its clusterset name");
-        println!("$ kubectl --context west expose pod nginx --port 80");
-        print!("{}", set.kubectl("west", "expose pod nginx --port 80")?);
-        tombolo(set, "west", "export service nginx")?;
         println!(
             "Waiting for CoreDNS to load the block that Tombolo added (it looks about twice a minute)"
         );
-        let url = "http://nginx.default.svc.clusterset.local/";
-        wait_for("CoreDNS", 2 * PATIENCE, || {
-            contains(&set.status("east")?, "clusterset.local: resolve.")
+        in_parallel(["east", "west"], |cluster| {
+            wait_for("CoreDNS", 2 * PATIENCE, || {
+                contains(&set.status(cluster)?, "clusterset.local: resolve.")
+            })
         })?;
+        println!("$ kubectl --context west expose pod nginx --port 80");
+        print!("{}", set.kubectl("west", "expose pod nginx --port 80")?);
+        tombolo(set, "west", "export service nginx")?;
+        let url = "http://nginx.default.svc.clusterset.local/";
         eventually("the import", || client.exec(&["timeout", "3", "wget", "-qO-", url]))?;
         contains(&in_pod(client, &format!("wget -qO- {url}"))?, "west/nginx")
     }

@@ -5,7 +5,7 @@ mod page;
 use std::fs;
 
 use anyhow::Result;
-use tombolo_lab::{ClusterSpec, Run, tools};
+use tombolo_lab::{ClusterSpec, Run};
 use tombolo_scenarios::{Set, repository};
 
 use crate::{
@@ -74,12 +74,8 @@ fn with_karmada(world: &World) -> Result<()> {
 }
 
 fn a_replicated_database(world: &World) -> Result<()> {
-    let pack = r#"source scripts/lib/common.sh; source scripts/lib/oci.sh
-        install -D "$1" "$2/root/usr/bin/etcd"; GZIP_LEVEL=0 oci_archive "$2/root" "$3" "$2/etcd.tar""#;
-    let mut bash = world.lab.command("bash");
-    bash.args(["-ec", pack, "pack"]).arg(tools::path("etcd")?).arg(world.lab.dir());
-    bash.arg(page::ETCD_IMAGE).current_dir(repository("")).run()?;
-    world.lab.load_image(world.lab.dir().join("etcd.tar"))?;
+    world.lab.command(repository("scripts/etcd-image")).run()?;
+    world.lab.load_image(repository("target/etcd.oci.tar"))?;
     guide(world, "database")
 }
 

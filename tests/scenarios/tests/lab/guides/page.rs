@@ -11,7 +11,7 @@ struct Step {
     shown: Vec<String>,
 }
 
-pub const ETCD_IMAGE: &str = "localhost/etcd:lab";
+const ETCD_IMAGE: &str = "localhost/etcd:lab";
 
 /// These change nothing, so a reader would run them again until the change before them has arrived.
 const QUESTIONS: [&str; 5] = [" exec ", " status", " services", " diagnose", "curl "];
@@ -60,6 +60,12 @@ impl Step {
         let printed = String::from_utf8_lossy(&output.stdout);
         let is_to_fail = self.shown.iter().any(|line| line.starts_with("The first broken hop"));
         ensure!(output.status.success() != is_to_fail, "{}:\n{printed}", output.status);
+        // Whether CoreDNS has reloaded yet depends on the reader's pace.
+        let is_warning = |line: &str| line.starts_with("warning:") && !line.contains("CoreDNS");
+        ensure!(
+            !(self.command.contains(" export ") && printed.lines().any(is_warning)),
+            "the page shows no warning:\n{printed}"
+        );
         let lines = Vec::from_iter(printed.lines().map(gist));
         let missing = self.shown.iter().find(|line| !lines.contains(&gist(line)));
         missing.map_or(Ok(()), |line| Err(anyhow::anyhow!("{line:?} is not in:\n{printed}")))
