@@ -23,6 +23,8 @@ use tombolo_member::addresses::{
 };
 use tombolo_member::peers::grant::{self, Grant};
 
+use super::topology::Edit;
+
 use crate::{cluster::quota, ui::terminal::say};
 
 const MAX_ALIAS_BLOCKS: usize = 16;
@@ -51,11 +53,13 @@ pub fn unreadable(member: &str, why: &str) -> String {
     )
 }
 
-/// An existing Membership is kept, so that a member's addresses outlive a new invitation.
+/// An existing Membership is kept, so that a member's addresses outlive a new invitation. A new one
+/// is born with its labels, so that it never has peers that it is not to have.
 pub async fn find_or_create(
     client: &Client,
     member: &str,
     pinned: &[Range],
+    edit: &Edit<'_>,
     pools: Pools,
 ) -> Result<Membership> {
     let memberships = Api::<Membership>::all(client.clone());
@@ -64,7 +68,9 @@ pub async fn find_or_create(
         if let Some(existing) = all.iter().find(|other| other.name_any() == member) {
             return Ok(existing.clone());
         }
-        let membership = Membership::new(member, allocate(member, pinned, &all, &ledger, pools)?);
+        let mut membership =
+            Membership::new(member, allocate(member, pinned, &all, &ledger, pools)?);
+        edit.write_to(&mut membership);
         let created = match bounded(memberships.create(&PostParams::default(), &membership)).await {
             Err(error) if api::status_code(&error) == Some(409) => {
                 match list(client).await?.1.get(member) {
@@ -85,6 +91,11 @@ pub async fn find_or_create(
         let random_byte = created.uid().and_then(|uid| u8::from_str_radix(uid.get(..2)?, 16).ok());
         tokio::time::sleep(Duration::from_millis(random_byte.unwrap_or(0).into())).await;
     }
+}
+
+pub async fn get(client: &Client, member: &str) -> Result<Membership> {
+    let found = bounded(Api::all(client.clone()).get_opt(member)).await?;
+    found.with_context(|| format!("another command has just removed {member}: run this again"))
 }
 
 /// Gives the members that an earlier release invited what an invitation gives today.
@@ -161,15 +172,13 @@ pub async fn check_aliases(
     Ok(())
 }
 
-/// Gives `member` these alias blocks, beside its own if it `adds`. Returns all that it then has.
+/// Gives the member these alias blocks, beside its own if it `adds`. Returns all that it then has.
 pub async fn pin(
     client: &Client,
-    member: &str,
+    mut membership: Membership,
     blocks: &[Range],
     adds: bool,
-    pools: Pools,
 ) -> Result<Vec<Range>> {
-    let mut membership = find_or_create(client, member, blocks, pools).await?;
     let held = &membership.spec.alias_ranges;
     let wanted = if adds {
         Range::union(held.iter().chain(blocks).copied())
@@ -179,7 +188,7 @@ pub async fn pin(
     if wanted != *held {
         membership.spec.alias_ranges.clone_from(&wanted);
         bounded(Api::<Membership>::all(client.clone()).replace(
-            member,
+            &membership.name_any(),
             &PostParams::default(),
             &membership,
         ))

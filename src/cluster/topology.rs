@@ -36,7 +36,8 @@ impl Edit<'_> {
     }
 
     pub fn changes(&self, membership: &Membership) -> bool {
-        self.applied_to(Peering::of(membership)) != Peering::of(membership)
+        let [old, new] = [Peering::of(membership), self.applied_to(Peering::of(membership))];
+        old.labels != new.labels || old.named("").selector != new.named("").selector
     }
 
     /// What may be a slip in the selector or the labels, given the peers `after` the edit.
@@ -56,14 +57,19 @@ impl Edit<'_> {
     }
 
     pub async fn make(&self, client: &Client, mut membership: Membership) -> Result<Peering> {
-        let new = self.applied_to(Peering::of(&membership));
         // Even if nothing changes: after a restore, that tells the members that it is meant.
         if !self.is_empty() {
-            new.write_to(&mut membership, Timestamp::now());
+            self.write_to(&mut membership);
             let (name, all) = (membership.name_any(), Api::all(client.clone()));
             bounded(all.replace(&name, &PostParams::default(), &membership)).await?;
         }
-        Ok(new)
+        Ok(Peering::of(&membership))
+    }
+
+    pub fn write_to(&self, membership: &mut Membership) {
+        if !self.is_empty() {
+            self.applied_to(Peering::of(membership)).write_to(membership, Timestamp::now());
+        }
     }
 
     fn try_on(&self, mut set: BTreeMap<String, Peering>, members: &[&str]) -> Result<[Peers; 2]> {
@@ -156,6 +162,14 @@ mod tests {
         assert_eq!([doubts(&[], None), doubts(&["hub"], Some("hub"))], ["", ""]);
         assert!(doubts(&["hub"], Some("hub,nroth")).starts_with("no member is named nroth"));
         assert!(doubts(&["hub"], Some("env=shraed")).starts_with("qa has no peers so far"));
+    }
+
+    #[test]
+    fn a_selector_that_is_only_written_differently_is_no_change() {
+        let edit = |selector| Edit { labels: &[], selector: Some(selector) };
+        let mut membership = Membership::new("qa", Default::default());
+        edit("east,west").write_to(&mut membership);
+        assert_eq!(["west, east", "east"].map(|it| edit(it).changes(&membership)), [false, true]);
     }
 
     #[test]

@@ -18,6 +18,7 @@ use kube::{Client, ResourceExt};
 use tempfile::NamedTempFile;
 use tombolo_api::{
     Range,
+    broker::Membership,
     invitation::{self, InvalidInvitation, Invitation, Token},
     names, text,
 };
@@ -55,10 +56,10 @@ pub struct Args {
     /// member that has joined, it adds a block [default: a /16 of the broker's pool]
     #[arg(long = "alias", value_name = "RANGE", value_delimiter = ',')]
     aliases: Vec<Range>,
-    /// A label by which selectors choose the member, like env=dev. Can be repeated
+    /// A label by which selectors choose the member, like env=dev. Can be repeated. Only `tombolo label` changes it later
     #[arg(long = "label", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = topology::parse_label)]
     labels: Vec<Label>,
-    /// The members that it admits as peers: names, or labels like env=shared [default: all]
+    /// The members that it admits as peers: names, or labels like env=shared. Only `tombolo label` changes it later [default: all]
     #[arg(long, value_name = "SELECTOR", value_parser = topology::parse_selector)]
     peers: Option<String>,
     /// End the member's credentials, and let whichever cluster has the new file take its name
@@ -97,49 +98,55 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     let edit = Edit { labels: &args.labels, selector: args.peers.as_deref() };
     let (known, _) = membership::list(&client).await?;
     let [_, after] = edit.preview(&known, &Vec::from_iter(members.iter().copied()))?;
-    let mut pending = Vec::new();
+    let (mut pending, mut adds_block) = (Vec::new(), false);
     for &member in &members {
         grant::check_namespace(&client, member).await?;
         ensure!(
             !membership::is_declared(&client, member).await?,
             "{member} is declared in the broker chart's values: change it there. Raising its generation gives it new credentials"
         );
-        // Labels decide who peers and who gets an export, so they never change in passing.
-        ensure!(
-            !known.iter().any(|it| it.name_any() == member && edit.changes(it)),
-            "{member} was invited with other labels or peers: leave out --label and --peers, and change them with `tombolo label {member}`"
-        );
+        known
+            .iter()
+            .filter(|it| it.name_any() == member)
+            .try_for_each(|it| keep_labels(&edit, it))?;
         if !args.aliases.is_empty() {
-            // Addresses in use change only when the user says --replace.
-            let adds = !args.replace && grant::has_joined(&client, member).await?;
             membership::check_aliases(&client, member, &args.aliases, broker.pools).await?;
-            let pending_file = if adds {
-                None
-            } else {
-                prepare(member, &args, &client, &broker, &address).await?
-            };
-            let blocks =
-                membership::pin(&client, member, &args.aliases, adds, broker.pools).await?;
-            say(&format!("{member}'s alias blocks are {}.", text::list(blocks)));
-            pending.extend(pending_file);
-            continue;
+            // Addresses in use change only when the user says --replace.
+            adds_block = !args.replace && grant::has_joined(&client, member).await?;
         }
-        pending.extend(prepare(member, &args, &client, &broker, &address).await?);
+        if !adds_block {
+            pending.extend(prepare(member, &args, &client, &broker, &address).await?);
+        }
     }
-    // Before any invitation is written, so that no member ever has peers that it is not to have.
-    for &member in members.iter().filter(|_| !edit.is_empty()) {
-        let membership = membership::find_or_create(&client, member, &[], broker.pools).await?;
-        edit.make(&client, membership).await?;
+    for &member in &members {
+        let own =
+            membership::find_or_create(&client, member, &args.aliases, &edit, broker.pools).await?;
+        // Another command may have made it meanwhile.
+        keep_labels(&edit, &own)?;
+        if !args.aliases.is_empty() {
+            let blocks = membership::pin(&client, own, &args.aliases, adds_block).await?;
+            say(&format!("{member}'s alias blocks are {}.", text::list(blocks)));
+        }
     }
     for (at, pending) in pending.into_iter().enumerate() {
         let member = pending.member;
-        turns.take(&client, member, broker.pools).await?;
+        turns.take(&client, member).await?;
         let written = write(pending, &client, (&broker, &address), args.expires, at == 0).await;
         let ended = turn::end(&client, member, written.as_ref().ok().copied()).await;
         written.and(ended)?;
     }
     let doubts = BTreeSet::from_iter(members.iter().flat_map(|it| edit.doubts(it, &after)));
     doubts.iter().for_each(|doubt| say(&format!("warning: {doubt}")));
+    Ok(())
+}
+
+/// Labels decide who peers and who gets an export, so they never change in passing.
+fn keep_labels(edit: &Edit, membership: &Membership) -> Result<()> {
+    ensure!(
+        !edit.changes(membership),
+        "{0} was invited with other labels or peers: change them with `tombolo label {0}`",
+        membership.name_any()
+    );
     Ok(())
 }
 
@@ -161,7 +168,7 @@ async fn write(
         expires: Timestamp::now(),
         broker: address.url.clone(),
         namespace,
-        service_account: grant::account(client, member, broker.pools).await?,
+        service_account: grant::account(client, member).await?,
         certificate_authority: address.certificate_authority.clone(),
         token: Token(String::new()),
     };

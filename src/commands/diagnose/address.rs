@@ -182,7 +182,7 @@ pub fn reach(case: Case, (address, port): (IpAddr, Option<u16>), is_imported: bo
         && peer.is_some_and(|peer| peer.spec.transit_ranges.iter().any(|it| it.contains(address)));
     let cure = if is_stand_in {
         format!(
-            "That address stands for a backend that is no pod, such as a VM. The Service's EndpointSlices in {member} have the real one: check that it listens on that port, and admits {member}'s gateway nodes"
+            "That address stands for a VM or a host-network pod. The Service's EndpointSlices in {member} have the real one: check that it listens on that port, and admits {member}'s gateway nodes"
         )
     } else if why.contains("refused") {
         let hint = closed.and_then(|peer| access::hint(case, peer, address));

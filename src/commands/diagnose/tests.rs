@@ -119,7 +119,7 @@ async fn only_a_slice_from_an_aliased_member_points_into_its_range() {
 }
 
 #[tokio::test]
-async fn a_stand_in_that_does_not_answer_is_not_called_a_pod() {
+async fn a_stand_in_that_does_not_answer_is_explained() {
     let mut facts = facts();
     facts.snapshot.peers[0].spec.transit_ranges = vec!["252.0.128.0/18".parse().unwrap()];
     let cure = async |address: [u8; 4]| {
@@ -136,7 +136,7 @@ async fn a_stand_in_that_does_not_answer_is_not_called_a_pod() {
         let report = Evidence::gather(run, |evidence| judge(&facts, evidence, reach)).await;
         report.findings.into_iter().find(|it| it.check == Check::Connection).unwrap().message
     };
-    assert!(cure([252, 0, 162, 1]).await.contains("stands for a backend that is no pod"));
+    assert!(cure([252, 0, 162, 1]).await.contains("stands for a VM"));
     assert!(cure([248, 2, 0, 9]).await.contains("check the pod's port"));
 }
 

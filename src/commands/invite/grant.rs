@@ -18,7 +18,7 @@ use tombolo_api::{
     report::{self, MemberReport},
 };
 use tombolo_k8s::api::{self, apply, bounded, found};
-use tombolo_member::{addresses::allocation::Pools, peers::grant::Grant};
+use tombolo_member::peers::grant::Grant;
 
 use crate::cluster::{membership, quota};
 
@@ -70,10 +70,10 @@ pub async fn seal(client: &Client, namespace: &str) -> Result<Secret> {
 ///
 /// The API server trusts a deleted account's tokens for ten seconds more. So each account has a
 /// name of its own, and the rights move to it at once.
-pub async fn account(client: &Client, member: &str, pools: Pools) -> Result<String> {
+pub async fn account(client: &Client, member: &str) -> Result<String> {
     let namespace = names::member_namespace(member);
     let namespaces = Api::<Namespace>::all(client.clone());
-    let membership = membership::find_or_create(client, member, &[], pools).await?;
+    let membership = membership::get(client, member).await?;
     let owners = [membership.owner_ref(&())];
     apply(&namespaces, &namespace, json!({ "metadata": { "ownerReferences": owners } })).await?;
     quota::provide(client, &namespace).await?;

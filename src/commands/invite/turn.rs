@@ -12,7 +12,6 @@ use tombolo_api::{
     names::{EXPIRES_ANNOTATION, INVITED_AT_ANNOTATION, INVITING_ANNOTATION},
 };
 use tombolo_k8s::api::{self, bounded};
-use tombolo_member::addresses::allocation::Pools;
 
 use crate::cluster::membership;
 
@@ -31,10 +30,10 @@ impl Turns {
     }
 
     /// Fails if another command has invited `member` since this one began.
-    pub async fn take(&self, client: &Client, member: &str, pools: Pools) -> Result<()> {
+    pub async fn take(&self, client: &Client, member: &str) -> Result<()> {
         let (mut holder, mut since) = (None, Instant::now());
         loop {
-            let membership = membership::find_or_create(client, member, &[], pools).await?;
+            let membership = membership::get(client, member).await?;
             ensure!(
                 mark(&membership) == self.0.get(member).cloned().unwrap_or_default(),
                 "another command has just invited {member}, so this one wrote no invitation: use that one's, and see `tombolo label {member}` if the two gave different labels or peers"

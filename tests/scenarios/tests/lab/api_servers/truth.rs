@@ -21,6 +21,7 @@ scenarios![
     broker_init_asks_before_it_makes_a_second_broker,
     an_upgrade_whose_helm_was_killed_can_be_run_again,
     of_invitations_for_one_name_at_one_moment_only_one_is_written,
+    an_invitation_that_loses_a_race_sets_no_label,
     a_missing_file_in_the_list_of_kubeconfigs_is_passed_over,
 ];
 
@@ -144,6 +145,20 @@ fn of_invitations_for_one_name_at_one_moment_only_one_is_written(world: &World) 
         Invitation::read(world, &format!("twin-{file}"))?.kubectl(world, "get memberships")?.run()
     };
     equal(won.iter().filter(|(file, _)| works(file).is_ok()).count(), 1)
+}
+
+fn an_invitation_that_loses_a_race_sets_no_label(world: &World) -> Result<()> {
+    let set: &Set = world;
+    for name in ["racer-1", "racer-2", "racer-3"] {
+        let _revoked =
+            stage::until_dropped(|| set.tombolo("hub", &format!("revoke {name} --yes")).map(drop));
+        let outcomes = in_parallel(["a", "b", "c"], |key| {
+            Ok(set.invite(&format!("{name} --file {name}-{key} --label {key}=x")).map(|_| key))
+        })?;
+        let winners = String::from_iter(outcomes.into_iter().flatten());
+        contains(&set.tombolo("hub", &format!("label {name}"))?, &format!("[{winners}=x]"))?;
+    }
+    Ok(())
 }
 
 fn a_missing_file_in_the_list_of_kubeconfigs_is_passed_over(world: &World) -> Result<()> {
