@@ -13,19 +13,6 @@ const COMPONENTS: [(&str, f64); 3] =
 fn main() -> Result<()> {
     let set = Set::joined(&[("east", 3), ("west", 3)], "")?;
     traffic::flows_between(&set.pod("east", 3)?, &set.pod("west", 3)?)?;
-
-    let megabytes = fs::metadata(repository("target/dist/tombolo.oci.tar"))?.len() as f64 / 1e6;
-    println!("The image: {megabytes:.1} MB (target: 40)");
-    // Tunnels are probed fast for a while after traffic, and checks of the firewall trail a join.
-    println!("== The minute after joining");
-    measure(&set)?;
-    println!("== An idle minute");
-    ensure!(measure(&set)? && megabytes <= 40.0, "a target was missed");
-    Ok(())
-}
-
-/// Says whether the targets were met.
-fn measure(set: &Set) -> Result<bool> {
     let mut daemons = Vec::new();
     for (component, _) in COMPONENTS {
         for usage in [set.daemons("east", component)?, set.daemons("west", component)?].concat() {
@@ -34,7 +21,9 @@ fn measure(set: &Set) -> Result<bool> {
     }
     thread::sleep(SPAN);
 
-    let mut is_met = true;
+    let megabytes = fs::metadata(repository("target/dist/tombolo.oci.tar"))?.len() as f64 / 1e6;
+    println!("The image: {megabytes:.1} MB (target: 40)");
+    let mut is_met = megabytes <= 40.0;
     for (component, limit) in COMPONENTS {
         let mut most = [0.0_f64; 3];
         for (_, usage, before) in daemons.iter().filter(|(name, ..)| *name == component) {
@@ -51,5 +40,6 @@ fn measure(set: &Set) -> Result<bool> {
         );
         is_met &= resident <= limit && percent < 1.0;
     }
-    Ok(is_met)
+    ensure!(is_met, "a target was missed");
+    Ok(())
 }
