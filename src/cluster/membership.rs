@@ -23,9 +23,10 @@ use tombolo_member::addresses::{
 };
 use tombolo_member::peers::grant::{self, Grant};
 
-use super::topology::Edit;
-
-use crate::{cluster::quota, ui::terminal::say};
+use crate::{
+    cluster::{quota, topology::Edit},
+    ui::terminal::say,
+};
 
 const MAX_ALIAS_BLOCKS: usize = 16;
 

@@ -92,11 +92,11 @@ pub async fn run(args: Args, target: &Target) -> Result<()> {
     ensure!(args.expires >= SHORTEST_LIFE, "--expires must be 10m or more");
     let client = target.connect().await?;
     let broker = Broker::find(&client).await?;
-    let turns = Turns::read(&client).await?;
+    let (known, _) = membership::list(&client).await?;
+    let turns = Turns::of(&known);
     let address = Address::find(&client, target, args.url.as_ref().or(broker.url.as_ref())).await?;
 
     let edit = Edit { labels: &args.labels, selector: args.peers.as_deref() };
-    let (known, _) = membership::list(&client).await?;
     let [_, after] = edit.preview(&known, &Vec::from_iter(members.iter().copied()))?;
     let (mut pending, mut adds_block) = (Vec::new(), false);
     for &member in &members {

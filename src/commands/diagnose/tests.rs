@@ -15,6 +15,7 @@ use crate::cluster::installation::Snapshot;
 /// East has one node, and sees west's pods, which have its own range, under an alias.
 fn facts() -> Facts {
     let west = json!({
+        "transitRanges": ["252.0.128.0/18"],
         "routed": true, "routedAliasRanges": ["248.2.0.0/16"], "aliases": [{ "real": "10.244.0.0/24", "alias": "248.2.0.0/24" }],
         "gateways": [{ "slot": 0, "node": "west-1", "transitAddresses": ["252.0.128.1"], "lanes": [] }],
     });
@@ -120,20 +121,13 @@ async fn only_a_slice_from_an_aliased_member_points_into_its_range() {
 
 #[tokio::test]
 async fn a_stand_in_that_does_not_answer_is_explained() {
-    let mut facts = facts();
-    facts.snapshot.peers[0].spec.transit_ranges = vec!["252.0.128.0/18".parse().unwrap()];
+    let refuse = |trial: &Trial| {
+        matches!(trial, Trial::Connect { .. })
+            .then(|| Outcome::Failed(vec!["Connection refused".into()]))
+    };
     let cure = async |address: [u8; 4]| {
-        let run = async |_: &str, trials: &[Trial]| {
-            let outcome = |trial: &Trial| match trial {
-                Trial::Connect { .. } => Outcome::Failed(vec!["Connection refused".into()]),
-                _ => Outcome::Passed(Vec::new()),
-            };
-            trials.iter().map(outcome).collect()
-        };
-        let reach = |case: Case, log: &mut Log| {
-            address::reach(case, (address.into(), Some(8080)), true, log)
-        };
-        let report = Evidence::gather(run, |evidence| judge(&facts, evidence, reach)).await;
+        let to = (address.into(), Some(8080));
+        let report = diagnose(refuse, |case, log| address::reach(case, to, true, log)).await;
         report.findings.into_iter().find(|it| it.check == Check::Connection).unwrap().message
     };
     assert!(cure([252, 0, 162, 1]).await.contains("stands for a VM"));

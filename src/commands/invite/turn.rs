@@ -24,9 +24,8 @@ type Mark = [Option<String>; 2];
 const PATIENCE: Duration = Duration::from_secs(15);
 
 impl Turns {
-    pub async fn read(client: &Client) -> Result<Self> {
-        let (all, _) = membership::list(client).await?;
-        Ok(Self(all.iter().map(|it| (it.name_any(), mark(it))).collect()))
+    pub fn of(all: &[Membership]) -> Self {
+        Self(all.iter().map(|it| (it.name_any(), mark(it))).collect())
     }
 
     /// Fails if another command has invited `member` since this one began.
